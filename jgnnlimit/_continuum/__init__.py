@@ -1,0 +1,1 @@
+"""The limit: integration rules, suprema and the function itself."""

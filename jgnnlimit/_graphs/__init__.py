@@ -1,0 +1,1 @@
+"""Kernels, distributions, random graph models and graphs."""

@@ -1,0 +1,168 @@
+"""The layers. Each is written once, against a `Neighborhood`, and serves both graphs and limits."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jgnnlimit import _checks
+from jgnnlimit._layers.modules import safe_log
+from jgnnlimit._layers.network import Layer, as_layer, attach
+from jgnnlimit._reductions.edges import PairFunction
+from jgnnlimit._reductions.neighborhood import Message, Neighborhood
+from jgnnlimit._reductions.tiles import divide
+
+
+class MessageLayer(Layer):
+    def __init__(self, psi: Message) -> None:
+        self.psi = attach(psi, "psi")
+
+    def _widths(self) -> tuple[int, ...] | None:
+        return getattr(self.psi, "widths", None)
+
+
+class Conv(MessageLayer):
+    """Convolution: z_i ← mean_j w_ij ψ(z_j). `psi` maps one feature vector to one message."""
+
+    def aggregate(self, neighbors: Neighborhood) -> Array:
+        return neighbors.mean(self.psi)
+
+
+class NormalizedConv(MessageLayer):
+    """Degree-normalised convolution: z_i ← Σ_j w_ij ψ(z_j) / Σ_j w_ij."""
+
+    def aggregate(self, neighbors: Neighborhood) -> Array:
+        return neighbors.average(self.psi)
+
+
+class SymmetricConv(MessageLayer):
+    """The GCN normalisation: z_i ← Σ_j w_ij ψ(z_j) / sqrt(d_i d_j), with d_i = Σ_j w_ij."""
+
+    def aggregate(self, neighbors: Neighborhood) -> Array:
+        return neighbors.symmetric_average(self.psi)
+
+
+class MaxConv(MessageLayer):
+    """Max convolution: z_i ← max_j w_ij ψ(z_j), channel by channel. The gradient goes to the first winner."""
+
+    def aggregate(self, neighbors: Neighborhood) -> Array:
+        return neighbors.max(self.psi)
+
+
+class Attention(MessageLayer):
+    """Attention: z_i ← Σ_j c_ij ψ(z_j) / Σ_j c_ij.
+
+    Give `c(z_i, z_j, w_ij)` > 0, or `logits(z_i, z_j, w_ij)` = ln c, which cannot overflow. If either returns H values,
+    the layer has H heads, and head k weighs the k-th of H equal parts of the message.
+    """
+
+    def __init__(self, psi: Message, c: PairFunction | None = None, *, logits: PairFunction | None = None) -> None:
+        if (c is None) == (logits is None):
+            raise ValueError("Attention needs exactly one of c and logits")
+        super().__init__(psi)
+        self.c = None if c is None else attach(c, "c")
+        self.logits = None if logits is None else attach(logits, "logits")
+
+    def aggregate(self, neighbors: Neighborhood) -> Array:
+        c = self.c
+        return neighbors.softmax_mean(self.logits if c is None else lambda *edge: safe_log(c(*edge)), self.psi)
+
+    def _diagnose(self, neighbors: Neighborhood) -> None:
+        if (c := self.c) is not None and (worst := neighbors.pair_max(lambda *edge: -c(*edge)).max()) > 0:
+            raise ValueError(f"c must be positive, but it reaches {-worst:.4g}; for signed scores, pass logits=")
+
+
+class PowerMean(MessageLayer):
+    """z_i ← (Σ_j w_ij |ψ(z_j)|^power / Σ_j w_ij)^(1 / power), for power > 0."""
+
+    def __init__(self, psi: Message, *, power: float) -> None:
+        super().__init__(psi)
+        self.power = float(_checks.positive(power, "power"))
+
+    def aggregate(self, neighbors: Neighborhood) -> Array:
+        def size(z: Array) -> Array:
+            return jnp.abs(self.psi(z))
+
+        # A scale near the result keeps high powers of small or large messages from underflowing or overflowing.
+        def term(scale: Array, z: Array, w: Array) -> Array:
+            return w * _power(divide(size(z), scale), self.power)
+
+        scale = jax.lax.stop_gradient(neighbors.average(size))
+        return scale * _power(divide(neighbors.pair_mean(term, own=scale), _degree(neighbors)), 1 / self.power)
+
+
+def _degree(neighbors: Neighborhood) -> Array:
+    return neighbors.mean(lambda z: jnp.ones_like(z[:1]))
+
+
+def _power(base: Array, exponent: float) -> Array:
+    """base ** exponent, with a finite gradient at 0."""
+    return jnp.where(base <= 0, 0, jnp.where(base <= 0, 1, base) ** exponent)
+
+
+class CentralMoment(MessageLayer):
+    """z_i ← Σ_j w_ij (ψ(z_j) - μ_i)^order / Σ_j w_ij, where μ_i is the weighted mean. Order 2 is the variance."""
+
+    def __init__(self, psi: Message, *, order: int = 2) -> None:
+        super().__init__(psi)
+        self.order = _checks.integer(order, "order", minimum=2)
+
+    def aggregate(self, neighbors: Neighborhood) -> Array:
+        # Two passes: expanding the power would cancel when the spread is small.
+        centre = neighbors.average(self.psi)
+        moment = neighbors.pair_mean(lambda mean, z, w: w * (self.psi(z) - mean) ** self.order, own=centre)
+        return divide(moment, _degree(neighbors))
+
+
+class Update(Layer):
+    """z_i ← activation(own(z_i) + layer's result), as in GraphSAGE. Either of `own` and `activation` may be left out.
+
+    To join the two parts in another way, pass `combine(z_i, result)` instead of `own`.
+    """
+
+    def __init__(
+        self,
+        layer: Any,
+        *,
+        own: Message | None = None,
+        combine: Callable[[Array, Array], Array] | None = None,
+        activation: Message | None = None,
+    ) -> None:
+        if own is not None and combine is not None:
+            raise ValueError("Update takes own or combine, not both")
+        self.layer = as_layer(layer, "layer")
+        self.own = None if own is None else attach(own, "own")
+        self.combine = None if combine is None else attach(combine, "combine")
+        self.activation = None if activation is None else attach(activation, "activation")
+
+    def aggregate(self, neighbors: Neighborhood) -> Array:
+        z = self.layer.aggregate(neighbors)
+        if self.own is not None:
+            kept = _checks.on_rows(self.own, neighbors.own, "own")
+            if kept.shape != z.shape:
+                raise ValueError(f"own must return the layer's width, {z.shape[1]}, got {kept.shape[1]}")
+            z = z + kept
+        if self.combine is not None:
+            z = jax.vmap(lambda *node: self.combine(*node))(neighbors.own, z)  # type: ignore[misc]
+        return z if self.activation is None else _checks.on_rows(self.activation, z, "activation")
+
+    def _diagnose(self, neighbors: Neighborhood) -> None:
+        self.layer._diagnose(neighbors)
+
+
+class Aggregation(Layer):
+    """Any permutation-invariant z_i ← F(z_i, neighbours' features, weights), the paper's equation 4.
+
+    The last two arguments have shapes (m, width) and (m,). On graphs with missing edges F must also take `mask`, of
+    shape (m,), which is True at the real neighbours. The limit is a Monte Carlo estimate; see `counterpart`.
+    """
+
+    def __init__(self, F: Callable[..., Array]) -> None:
+        self.F = attach(F, "F")
+        self.masked = "mask" in inspect.signature(F).parameters
+
+    def aggregate(self, neighbors: Neighborhood) -> Array:
+        return neighbors.apply(self.F, masked=self.masked)

@@ -1,0 +1,1 @@
+"""How sums and maxima over neighbours are computed."""

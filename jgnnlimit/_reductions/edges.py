@@ -1,0 +1,218 @@
+"""Reductions over the edges from sources to targets, one tile at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import Mesh
+
+from jgnnlimit._pytree import Node, PyTree
+from jgnnlimit._reductions import tiles
+from jgnnlimit._reductions.tiles import divide, length, map_tiles, on_all_pairs, split, take, with_derivative_of
+from jgnnlimit._reductions.unroll import unrolled
+
+PairFunction = Callable[[Any, Array, Array], Array]
+
+
+class Edges(Node):
+    """A matrix of weights that is never stored. A subclass defines `pair`, and may replace any reduction.
+
+    Source j counts for target i with mass `masses[j] * presence(i, j)`, and is a neighbour when that is positive.
+    Sources from `active` onwards have no mass, so loops stop there.
+    """
+
+    targets: PyTree
+    sources: PyTree
+    masses: Array
+    active: Array | None = None
+    mesh: Mesh | None = None
+    skip_self = False  # Targets and sources are the same nodes, and i = j is no edge.
+    complete = True  # Every other pair is an edge.
+
+    def pair(self, target: PyTree, source: PyTree) -> tuple[Array, Array]:
+        """The weight and the presence of one edge."""
+        raise NotImplementedError
+
+    def mean(self, messages: Array) -> Array:
+        """The mean over neighbours of w_ij m_j."""
+        raise NotImplementedError
+
+    def tile_shape(self) -> tuple[int, int]:
+        sizes = tiles.tile_sizes()
+        return sizes.targets, min(sizes.sources, len(self.masses))
+
+    def sums(self, messages: Array) -> Array:
+        """The sum over neighbours of mass_ij w_ij m_j."""
+
+        def tile(targets: PyTree, sources: PyTree, masses: Array) -> Array:
+            weight, presence = on_all_pairs(self.pair, targets, sources[0])
+            return (masses * sources[1].T) @ jnp.where(presence, weight * presence, 0)
+
+        return self._reduce(tile, _total, self.targets, (self.sources, messages))
+
+    def average(self, messages: Array) -> Array:
+        """The mean of the messages under the weights: Σ w_ij m_j / Σ w_ij."""
+        sums = self.sums(_with_ones(messages))
+        return divide(sums[:, :-1], sums[:, -1:])
+
+    def max(self, messages: Array) -> Array:
+        """The maximum over neighbours of w_ij m_j. Its gradient goes to the first winner."""
+        value, _ = lax.stop_gradient(self).scan_max(lax.stop_gradient(messages), locate=False)
+        value = jnp.where(value == -jnp.inf, 0, value)
+        return with_derivative_of(value, self.products_at(self.winners(messages), messages).astype(value.dtype))
+
+    def scan_max(self, messages: Array, *, locate: bool) -> tuple[Array, Array]:
+        """The maxima, -inf without a neighbour, and if asked the index of the run of sources that holds each."""
+        run = self.run_length()
+        # A channel of ones finds NaN weights, which enter as +inf; NaN itself marks absent edges, as it never wins.
+        runs, masses = split((self.sources, _with_ones(messages)), run), split(self.masses, run, fill="constant")
+        steps = len(masses) if self.active is None else -(-self.active // run)
+
+        def rows(targets: PyTree) -> tuple[Array, Array]:
+            def step(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+                sources, offers = take(runs, index)
+                weight, presence = on_all_pairs(self.pair, targets, sources)
+                weight = jnp.where(jnp.isnan(weight + presence), jnp.inf, weight)
+                weight = lax.optimization_barrier(jnp.where(presence * masses[index][:, None], weight, jnp.nan))
+                best = state[0]
+                for j in range(run):
+                    offer = offers[j][:, None] * weight[j]
+                    best = jnp.where(offer > best, offer, best)
+                return best, jnp.where(best > state[0], jnp.int32(index), state[1]) if locate else state[1]
+
+            shape, dtype = (messages.shape[1] + 1, length(targets)), jnp.result_type(messages, self.masses)
+            best, found = lax.fori_loop(0, steps, step, (jnp.full(shape, -jnp.inf, dtype), jnp.zeros(shape, "int32")))
+            return jnp.where(best[-1] == jnp.inf, jnp.nan, best[:-1]).T, found[:-1].T
+
+        return map_tiles(rows, self.targets, tiles.tile_sizes().max_targets, self.mesh)
+
+    def run_length(self) -> int:
+        return min(tiles.tile_sizes().max_sources // (1 if len(self.masses) > 4096 else 2), len(self.masses))
+
+    def winners(self, messages: Array) -> Array:
+        """For each target and channel, the first source that attains the maximum, or -1 without a neighbour."""
+        edges, messages = lax.stop_gradient((self, messages))
+        run = edges.run_length()
+        best, found = edges.scan_max(messages, locate=True)
+        runs, masses = split((edges.sources, messages), run), split(edges.masses, run, fill="constant")
+
+        def within_run(target: PyTree, index: Array, channel: Array) -> Array:
+            weight, presence = jax.vmap(edges.pair, (None, 0))(target, take(runs[0], index))
+            offers = jnp.where(presence * masses[index], weight * runs[1][index, :, channel], -jnp.inf)
+            return index * run + jnp.argmax(offers)
+
+        per_target = jax.vmap(lambda target, row: jax.vmap(within_run, (None, 0, 0))(target, row, jnp.arange(len(row))))
+        index = map_tiles(lambda rows: per_target(*rows), (edges.targets, found), edges.tile_shape()[0], edges.mesh)
+        return jnp.where(best == -jnp.inf, -1, index)
+
+    def products_at(self, winners: Array, messages: Array) -> Array:
+        pairs = jax.vmap(jax.vmap(self.pair, (None, 0)))
+        weight, _ = pairs(self.targets, take(self.sources, winners))
+        return jnp.where(winners < 0, 0, weight) * jnp.take_along_axis(messages, winners, 0)
+
+    def pair_mean(self, function: PairFunction, own: PyTree, others: Array) -> Array:
+        """The mean over neighbours of function(own_i, others_j, w_ij)."""
+
+        def tile(targets: PyTree, sources: PyTree, masses: Array) -> Array:
+            values, presence = self._pair_values(function, targets, sources)
+            mass = masses[:, None] * presence
+            return jnp.concatenate([(jnp.where(mass, values, 0) * mass).sum(1), mass.sum(0)[None]])
+
+        sums = self._reduce(tile, _total, (self.targets, own), (self.sources, others))
+        return divide(sums[:, :-1], sums[:, -1:])
+
+    def pair_winners(self, function: PairFunction, own: PyTree, others: Array) -> Array:
+        """As `winners`, for function(own_i, others_j, w_ij)."""
+
+        def tile(targets: PyTree, sources: PyTree, masses: Array) -> tuple[Array, Array, Array]:
+            values, presence = self._pair_values(function, targets, sources[:2])
+            mass = masses[:, None] * presence
+            values = jnp.where(mass, values, -jnp.inf)
+            return tiles.nan_max(values, 1), sources[2][jnp.argmax(values, 1)], mass.any(0)[None]
+
+        def merge(parts: tuple[Array, Array, Array]) -> Array:
+            values, index, occupied = parts
+            first = jnp.argmax(jnp.where(occupied, values, -jnp.inf), 0, keepdims=True)
+            return jnp.where(occupied.any(0), jnp.take_along_axis(index, first, 0)[0], -1)
+
+        sources = (self.sources, others, jnp.arange(len(others)))
+        return self._reduce(tile, merge, *lax.stop_gradient(((self.targets, own), sources)))
+
+    def pair_max(self, function: PairFunction, own: PyTree, others: Array) -> Array:
+        """The maximum over neighbours of function(own_i, others_j, w_ij)."""
+
+        def one(target: PyTree, feature: PyTree, winner: Array, channel: Array) -> Array:
+            weight, _ = self.pair(target, take(self.sources, winner))
+            return jnp.where(winner < 0, 0, function(feature, others[winner], jnp.where(winner < 0, 1, weight))[channel])
+
+        winners = self.pair_winners(function, own, others)
+        per_target = jax.vmap(lambda *row: jax.vmap(one, (None, None, 0, 0))(*row, jnp.arange(winners.shape[1])))
+        return map_tiles(jax.checkpoint(lambda rows: per_target(*rows)), (self.targets, own, winners), 4096)
+
+    def softmax_mean(self, logits: PairFunction, own: Array, others: Array, messages: Array) -> Array:
+        """The mean of messages of shape (sources, heads, width) under the softmax of each head's logits."""
+
+        def masked_logits(targets: PyTree, sources: PyTree, masses: Array) -> tuple[Array, Array]:
+            values, presence = self._pair_values(logits, targets[:2], sources[:2])
+            return jnp.where(masses[:, None] * presence, values, -jnp.inf), presence
+
+        def weigh(values: Array, presence: Array, sources: PyTree, masses: Array) -> Array:
+            offers = (masses[:, None, None] * sources[2]).transpose(1, 2, 0)
+            return jnp.stack([m @ p for m, p in zip(offers, jnp.exp(values) * presence, strict=True)])
+
+        def own_shift(targets: PyTree, sources: PyTree, masses: Array) -> tuple[Array, Array]:
+            values, presence = masked_logits(targets, sources, masses)
+            shift = jnp.maximum(values.max(1, keepdims=True), jnp.finfo(values.dtype).min)
+            return weigh(values - shift, presence, sources, masses), shift
+
+        def merge(parts: tuple[Array, Array]) -> tuple[Array, Array]:
+            sums, shifts = parts
+            shifts = jnp.where(sums[..., -1:, :] == 0, jnp.finfo(shifts.dtype).min, shifts)
+            return (sums * jnp.exp(shifts - shifts.max(0))).sum(0), shifts.max(0)
+
+        def known_shift(targets: PyTree, sources: PyTree, masses: Array) -> Array:
+            values, presence = masked_logits(targets, sources, masses)
+            return weigh(values - jnp.moveaxis(targets[2], 0, -1), presence, sources, masses)
+
+        # One pass finds the value and the shift. Given the shift, tiles just add up, which keeps gradients in O(n).
+        targets, sources = (self.targets, own), (self.sources, others, _with_ones(messages))
+        sums, shift = lax.stop_gradient(self._reduce(own_shift, merge, *lax.stop_gradient((targets, sources))))
+        sums = with_derivative_of(sums, self._reduce(known_shift, _total, (*targets, shift), sources))
+        return divide(sums[..., :-1], sums[..., -1:])
+
+    def _pair_values(self, function: PairFunction, targets: PyTree, sources: PyTree) -> tuple[Array, Array]:
+        def one(target: PyTree, source: PyTree) -> tuple[Array, Array]:
+            weight, presence = self.pair(target[0], source[0])
+            return unrolled(function)(target[1], source[1], jnp.where(presence, weight, 1)), presence
+
+        return on_all_pairs(one, targets, sources)
+
+    def _reduce(self, tile: Callable[..., PyTree], merge: Callable[..., PyTree], targets: PyTree, sources: Any) -> Any:
+        """Merge tile(targets, sources, masses) over tiles of sources. Both functions put targets on the last axis."""
+        height, width = self.tile_shape()
+        masses = split(self.masses, width, fill="constant")
+        columns = (split(sources, width), masses, width * jnp.arange(len(masses)))
+
+        def rows(targets: PyTree) -> PyTree:
+            @jax.checkpoint
+            def column(part: PyTree) -> PyTree:
+                if self.active is None or len(masses) == 1:
+                    return tile(targets, *part[:2])
+                work = jax.jit(tile)
+                zeros = jax.tree.map(jnp.zeros_like, work.eval_shape(targets, *part[:2]))
+                return lax.cond(part[2] < self.active, work, lambda *_: zeros, targets, *part[:2])
+
+            # Tiles are summed as a tree afterwards: a running sum loses digits over a million nodes.
+            return jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), merge(lax.map(column, columns)))
+
+        return map_tiles(rows, targets, height, self.mesh)
+
+
+def _total(parts: Array) -> Array:
+    return parts.sum(0)
+
+
+def _with_ones(messages: Array) -> Array:
+    return jnp.concatenate([messages, jnp.ones_like(messages[..., :1])], -1)

@@ -1,0 +1,125 @@
+"""A fused Mosaic GPU kernel for the weighted sum and maximum, for kernels that are functions of distance.
+
+A block of threads keeps its targets and their running results in registers, and streams sources through shared memory.
+"""
+
+import functools
+import inspect
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from jgnnlimit._reductions import tiles
+
+SMALLEST_PROBLEM = 4097**2
+_TILE = 256  # Sources in shared memory at a time.
+_CHANNELS = 16  # Channels that fit in registers; wider messages take several passes.
+_BLOCKS = 4096  # Sources are shared out among blocks until there are about this many.
+
+
+def available() -> bool:
+    """Whether the default device is of the generation that the kernel is tested on, Hopper."""
+    return str(getattr(jax.local_devices()[0], "compute_capability", "")).startswith("9.")
+
+
+def applies(kernel: Any, targets: Array, sources: Array, messages: Array) -> bool:
+    large = len(targets) * len(sources) >= SMALLEST_PROBLEM and len(sources) > _TILE and sources.shape[1] <= 16
+    single = jnp.result_type(targets, sources, messages) == jnp.float32
+    return hasattr(kernel, "fused_profile") and large and single and available()
+
+
+def sums(edges: Any, messages: Array) -> Array:
+    return _reduce(edges, edges.masses[:, None] * messages, "sum")[0]
+
+
+def scan_max(edges: Any, messages: Array, *, locate: bool) -> tuple[Array, Array]:
+    return _reduce(edges, messages, "locate" if locate else "max")
+
+
+def _reduce(edges: Any, messages: Array, mode: str) -> tuple[Array, Array]:
+    targets, sources = edges.targets[0], edges.sources[0]
+    # Centring first keeps the rounding of the scaled points at the size of their spread.
+    factor, profile = edges.kernel.fused_profile()
+    targets, sources = (targets - sources[0]) * factor, (sources - sources[0]) * factor
+    launch = functools.partial(_launch, profile=profile, mode=mode, skip_self=edges.skip_self, run=edges.run_length())
+    launch = jax.custom_batching.sequential_vmap(launch)
+    passes = [
+        launch(targets, sources, edges.masses, messages[:, start : start + _CHANNELS])
+        for start in range(0, messages.shape[1], _CHANNELS)
+    ]
+    values, found = zip(*passes, strict=True)
+    return jnp.concatenate(values, 1), jnp.concatenate(found, 1)
+
+
+def _launch(
+    targets: Array, sources: Array, masses: Array, messages: Array, *, profile: Any, mode: str, skip_self: bool, run: int
+) -> tuple[Array, Array]:
+    from jax.experimental.pallas import mosaic_gpu as plgpu  # Slow to import, and unused on a CPU.
+
+    (count, dim), width = targets.shape, messages.shape[1]
+    rows, unroll = (256, 8) if mode == "locate" else (512, 4) if width > 4 or dim > 4 else (1024, 4)
+    row_blocks, source_tiles = -(-count // rows), -(-len(sources) // _TILE)
+    steps = -(-source_tiles // max(_BLOCKS // row_blocks, 1))
+    shares = -(-source_tiles // steps)
+    layout = plgpu.Layout.WG_STRIDED((rows,), vec_size=min(rows // 128, 4))
+    combine, unit = (jnp.add, 0.0) if mode == "sum" else (jnp.maximum, -jnp.inf)
+
+    def kernel(points: Any, ids: Any, table: Any, out: Any, shared: Any, barrier: Any) -> None:
+        block, share = lax.axis_index("rows"), lax.axis_index("share")
+        mine = pl.ds(block * rows, rows)
+        x = [plgpu.layout_cast(points[k, mine], layout) for k in range(dim)]
+
+        def tile(step: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+            start = (share * steps + step) * _TILE
+            plgpu.copy_gmem_to_smem(table.at[pl.ds(start, _TILE)], shared, barrier)
+            plgpu.barrier_wait(barrier)
+
+            def sweep(state: tuple[Array, ...], diagonal: bool) -> tuple[Array, ...]:
+                own = plgpu.layout_cast(ids[mine], layout) - start if diagonal else None
+
+                def group(index: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+                    best = list(state[:width])
+                    for j in (index * unroll + offset for offset in range(unroll)):
+                        weight = profile(functools.reduce(jnp.add, [(x[k] - shared[j, k]) ** 2 for k in range(dim)]))
+                        for c in range(width):
+                            offer = weight * shared[j, dim + c]
+                            offer = offer if mode == "sum" else offer + shared[j, dim + width]
+                            best[c] = combine(best[c], jnp.where(own == j, unit, offer) if diagonal else offer)
+                    here = ((start + index * unroll) // run).astype("float32")
+                    found = [jnp.where(best[c] > state[c], here, old) for c, old in enumerate(state[width:])]
+                    return (*best, *found)
+
+                return lax.fori_loop(0, _TILE // unroll, group, state)
+
+            plain, masked = (functools.partial(sweep, diagonal=diagonal) for diagonal in (False, True))
+            state = lax.cond(start // rows == block, masked, plain, state) if skip_self else plain(state)
+            plgpu.commit_smem()
+            return state
+
+        state = tuple(plgpu.layout_cast(jnp.full((rows,), value, "float32"), layout) for value in initial)
+        for c, result in enumerate(lax.fori_loop(jnp.int32(0), jnp.int32(steps), tile, state)):
+            out[share, c, mine] = result
+
+    initial = [unit] * width + [0.0] * (width if mode == "locate" else 0)
+    span = shares * steps * _TILE
+    absent = jnp.where(tiles.split(masses, span, fill="constant")[0] > 0, 0, -jnp.inf).astype("float32")
+    columns = [tiles.split(sources, span)[0], tiles.split(messages, span, fill="constant")[0], absent]
+    table = jnp.pad(jnp.column_stack(columns), ((0, 0), (0, -(dim + width + 1) % 4)))
+    # JAX renamed two arguments in 0.11.
+    renamed = "out_type" in inspect.signature(plgpu.kernel).parameters
+    buffers: dict[str, Any] = {
+        "out_type" if renamed else "out_shape": jax.ShapeDtypeStruct((shares, len(initial), row_blocks * rows), "f4"),
+        "scratch_types" if renamed else "scratch_shapes": [plgpu.SMEM((_TILE, table.shape[1]), "f4"), plgpu.Barrier()],
+    }
+    points = tiles.split(targets, row_blocks * rows)[0].T
+    with jax.enable_x64(False):
+        options = plgpu.CompilerParams(approx_math=True)
+        call = plgpu.kernel(kernel, grid=(row_blocks, shares), grid_names=("rows", "share"), compiler_params=options, **buffers)
+        parts = call(points, jnp.arange(row_blocks * rows, dtype="int32"), table)[:, :, :count]
+    values, found = parts[:, :width], parts[:, -width:]
+    if mode == "locate":
+        found = jnp.take_along_axis(found, jnp.argmax(values, 0, keepdims=True), 0)
+    return (values.sum(0) if mode == "sum" else values.max(0)).T, found[0].T.astype("int32")

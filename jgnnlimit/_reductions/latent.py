@@ -1,0 +1,160 @@
+"""Edges that a kernel defines between latent points, and the choice of path for them."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jgnnlimit._pytree import PyTree
+from jgnnlimit._reductions import gpu, low_rank
+from jgnnlimit._reductions.edges import Edges
+from jgnnlimit._reductions.sparse import segment_sums, segment_winners
+from jgnnlimit._reductions.tiles import divide, on_all_pairs, with_derivative_of
+from jgnnlimit._reductions.unroll import unrolled
+
+
+class KernelEdges(Edges):
+    """w_ij = kernel(x_i, y_j).
+
+    `side` is the expected extent of the points along an axis; None rules out the low-rank path.
+    """
+
+    def __init__(
+        self, kernel: Any, targets: Array, sources: Array, masses: Array, *, skip_self: bool, side: float | None
+    ) -> None:
+        self.kernel, self.skip_self, self.side = kernel, skip_self, side
+        self.targets = (targets, jnp.arange(len(targets), dtype="int32"))
+        self.sources = (sources, jnp.arange(len(sources), dtype="int32"))
+        self.masses = masses.astype(jnp.result_type(targets, sources))
+
+    def pair(self, target: PyTree, source: PyTree) -> tuple[Array, Array]:
+        presence = target[1] != source[1] if self.skip_self else jnp.bool(True)
+        points = [target[0], source[0]]
+        if self.skip_self and not hasattr(self.kernel, "profile"):
+            # A kernel such as exp(-|x - y|) has a NaN derivative at x = y, which must not reach the points.
+            points = [jnp.where(presence, point, lax.stop_gradient(point)) for point in points]
+        return unrolled(lambda x, y: self.kernel(x, y))(*points).astype(self.masses.dtype), presence
+
+    def mean(self, messages: Array) -> Array:
+        counts = self.masses.sum() - (self.masses[:, None] if self.skip_self else 0)
+        return divide(self.sums(messages), counts)
+
+    def sums(self, messages: Array) -> Array:
+        basis = low_rank.basis_for(self.kernel, self.side, self.targets[0], self.sources[0])
+        if basis is None:
+            return self._quadratic_sums(messages)
+        points = self.targets[0], self.sources[0]
+        return low_rank.sums(basis, *points, self.masses, messages, self.skip_self, self._quadratic_sums)
+
+    def _quadratic_sums(self, messages: Array) -> Array:
+        tiled = Edges.sums(self, messages)
+        if not self._is_fused(messages):
+            return tiled
+        edges, messages = lax.stop_gradient((self, messages))
+        value = lax.platform_dependent(edges, messages, cuda=gpu.sums, default=Edges.sums)
+        return with_derivative_of(value, tiled)
+
+    def scan_max(self, messages: Array, *, locate: bool) -> tuple[Array, Array]:
+        tiled = functools.partial(Edges.scan_max, locate=locate)
+        if not self._is_fused(messages):
+            return tiled(self, messages)
+        return lax.platform_dependent(self, messages, cuda=functools.partial(gpu.scan_max, locate=locate), default=tiled)
+
+    def _is_fused(self, messages: Array) -> bool:
+        return self.mesh is None and gpu.applies(self.kernel, self.targets[0], self.sources[0], messages)
+
+
+class BlockEdges(KernelEdges):
+    """A graph whose nodes sit on a few atoms: sums and maxima go block by block, in linear time."""
+
+    atoms: Array
+    labels: Array
+
+    def _table(self) -> Array:
+        return on_all_pairs(lambda x, y: self.kernel(x, y), self.atoms, self.atoms).astype(self.masses.dtype)
+
+    def sums(self, messages: Array) -> Array:
+        table, offers = self._table(), self.masses[:, None] * messages
+        totals = segment_sums(offers, self.labels, len(table))
+        within = totals[self.labels] - (offers if self.skip_self else 0)
+        across = (table * (1 - jnp.eye(len(table), dtype=table.dtype))) @ totals
+        return across[self.labels] + jnp.diag(table)[self.labels, None] * within
+
+    def winners(self, messages: Array) -> Array:
+        table, messages = lax.stop_gradient((self._table(), messages))
+        blocks, count = len(table), len(messages)
+        nodes, labels = jnp.arange(count)[:, None], jnp.where(self.masses > 0, self.labels, blocks)
+
+        def leaders(values: Array) -> tuple[Array, Array]:
+            """Each block's first winner, and the next best for that winner itself."""
+            first = segment_winners(values, labels, blocks)
+            second = segment_winners(jnp.where(nodes == first[labels], -jnp.inf, values), labels, blocks)
+            return first, jnp.where(second == first, count, second)
+
+        # A weight of zero ties all of a block's nodes.
+        first, second = (
+            jnp.where(table[:, :, None] > 0, best, tied)
+            for best, tied in zip(leaders(messages), leaders(jnp.zeros_like(messages)), strict=True)
+        )
+
+        def pick(index: Array) -> Array:
+            offers = table[:, :, None] * messages[index, jnp.arange(messages.shape[1])]
+            offers = lax.optimization_barrier(jnp.where(index < count, offers, -jnp.inf))
+            return jnp.where(offers >= offers.max(1, keepdims=True), index, count).min(1)[self.labels]
+
+        winners = pick(first)
+        if self.skip_self:
+            winners = jnp.where(winners == nodes, pick(jnp.where(jnp.eye(blocks)[:, :, None], second, first)), winners)
+        return jnp.where(winners < count, winners, -1)
+
+    def max(self, messages: Array) -> Array:
+        return self.products_at(self.winners(messages), messages) + 0 * self._table().sum()
+
+
+class BernoulliEdges(KernelEdges):
+    """Each pair is an edge of weight 1 with probability sparsity * kernel, decided by the two nodes' random tags."""
+
+    sparsity: Array
+    complete = False
+
+    def pair(self, target: PyTree, source: PyTree) -> tuple[Array, Array]:
+        chance, distinct = super().pair(target, source)
+        chance = lax.stop_gradient(self.sparsity * chance)
+        joined = (_coin(target[2], source[2]) < chance) | (target[1] == source[1])
+        return jnp.where(jnp.isnan(chance), jnp.nan, jnp.ones((), self.masses.dtype)), joined & distinct
+
+    def mean(self, messages: Array) -> Array:
+        return self.average(messages)
+
+    sums, scan_max = Edges.sums, Edges.scan_max
+
+
+class ExpectedEdges(KernelEdges):
+    """The limit of Bernoulli edges: every weight is 1, and the kernel says how much of a source is present."""
+
+    complete = False
+
+    def pair(self, target: PyTree, source: PyTree) -> tuple[Array, Array]:
+        chance, _ = super().pair(target, source)
+        if getattr(self.kernel, "positive", False):  # Underflow must not remove a neighbour from a maximum.
+            chance = jnp.maximum(chance, jnp.finfo(chance.dtype).tiny ** 0.75)
+        return jnp.ones_like(chance), chance
+
+    def mean(self, messages: Array) -> Array:
+        return self.average(messages)
+
+    scan_max = Edges.scan_max
+
+
+def _coin(first: Array, second: Array) -> Array:
+    """A uniform number in [0, 1), symmetric in two tags of two random words each."""
+
+    def mix(word: Array) -> Array:  # The finaliser of MurmurHash3.
+        word = (word ^ word >> 16) * jnp.uint32(0x85EBCA6B)
+        word = (word ^ word >> 13) * jnp.uint32(0xC2B2AE35)
+        return word ^ word >> 16
+
+    word = mix(mix(first[0] + second[0]) + (first[1] ^ second[1]))
+    return jax.lax.convert_element_type((word >> 8).astype("int32"), "float32") * 2.0**-24

@@ -1,0 +1,93 @@
+"""Kernel sums in linear time, for the Gaussian kernel on a box.
+
+Along one axis exp(-(s - t)²) = Σ_k φ_k(s) φ_k(t), and the terms fall off faster than geometrically. Products of one
+φ for each axis expand the kernel, and those below the dtype's rounding are dropped.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jgnnlimit._reductions import tiles
+
+SMALLEST_PROBLEM = 4096**2  # Up to this many pairs, tiles take less time than compiling the expansion.
+_LARGEST_RANK = 8192
+_SMALLEST_DEGREE = 0.02  # The expansion's error is absolute, so dividing by a smaller mean weight would magnify it.
+
+
+class Basis(NamedTuple):
+    side: float
+    coefficients: np.ndarray  # Chebyshev coefficients of the φ_k, on an interval of length `side`.
+    orders: np.ndarray  # (rank, dim): which φ_k each term takes on each axis.
+
+
+def basis_for(kernel: Any, side: float | None, targets: Array, sources: Array) -> Basis | None:
+    """The expansion, if there is one that is cheaper than tiles."""
+    scale, pairs = getattr(kernel, "gaussian_scale", None), len(targets) * len(sources)
+    if side is None or not isinstance(scale, float) or pairs <= SMALLEST_PROBLEM or side > 25 * scale:
+        return None
+    basis = _basis(side, scale, sources.shape[1], float(jnp.finfo(jnp.result_type(targets, sources)).eps))
+    return basis if basis and 3 * len(basis.orders) * (len(targets) + len(sources)) < pairs else None
+
+
+@functools.cache
+def _basis(side: float, scale: float, dim: int, eps: float) -> Basis | None:
+    degree = int((10 if eps > 1e-10 else 17) + (4 if eps > 1e-10 else 6.5) * side / scale)
+    nodes = np.cos(np.pi * (np.arange(degree) + 0.5) / degree)
+    values, vectors = np.linalg.eigh(np.exp(-(((nodes[:, None] - nodes) * side / 2 / scale) ** 2)))
+    functions = (vectors * np.sqrt(np.maximum(values, 0)))[:, ::-1]
+    peaks = (functions**2).max(0)
+    orders, sizes = np.zeros((1, 0), int), np.ones(1)
+    for _ in range(dim):
+        term, order = np.nonzero(np.outer(sizes, peaks) > max(eps / 4, 1e-15))
+        orders, sizes = np.column_stack([orders[term], order]), sizes[term] * peaks[order]
+        if len(orders) > _LARGEST_RANK:
+            return None
+    return Basis(side, np.polynomial.chebyshev.chebfit(nodes, functions[:, : orders.max() + 1], degree - 1), orders)
+
+
+def sums(
+    basis: Basis,
+    targets: Array,
+    sources: Array,
+    masses: Array,
+    messages: Array,
+    skip_self: bool,
+    fallback: Callable[[Array], Array],
+) -> Array:
+    """Σ_j masses_j W(x_i, y_j) m_j, or `fallback` if the points leave the box or a target has too little weight."""
+    low = lax.stop_gradient(jnp.minimum(targets.min(0), sources.min(0)))
+    high = lax.stop_gradient(jnp.maximum(targets.max(0), sources.max(0)))
+    fits = jnp.all(high - low <= basis.side * (1 + 1e-6))
+    size = max(tiles.tile_sizes().targets * tiles.tile_sizes().sources // len(basis.orders), 256)
+
+    def features(points: Array) -> Array:
+        unit = jnp.where(fits, (points - low - (high - low) / 2).T * (2 / basis.side), 0)
+        chebyshev = [jnp.ones_like(unit), unit]
+        while len(chebyshev) < len(basis.coefficients):
+            chebyshev.append(lax.optimization_barrier(2 * unit * chebyshev[-1] - chebyshev[-2]))
+        per_axis = jnp.einsum("pk,pdn->dkn", basis.coefficients.astype(unit.dtype), jnp.stack(chebyshev))
+        return functools.reduce(jnp.multiply, [axis[k] for axis, k in zip(per_axis, basis.orders.T, strict=True)])
+
+    offers = masses[:, None] * jnp.column_stack([messages, jnp.ones_like(messages[:, 0])])
+    size = tiles.balanced(len(sources), size)
+    parts = tiles.split(sources, size), tiles.split(offers, size, fill="constant")
+    moments = lax.map(jax.checkpoint(lambda part: features(part[0]) @ part[1]), parts).sum(0)
+    result = tiles.map_tiles(jax.checkpoint(lambda points: (moments.T @ features(points)).T), targets, size)
+    result = result - offers if skip_self else result
+    accurate = fits & jnp.all(result[:, -1] >= _SMALLEST_DEGREE * masses.sum())
+    return lax.cond(_for_whole_batch(accurate), lambda: result[:, :-1], jax.checkpoint(lambda: fallback(messages)))
+
+
+@jax.custom_batching.custom_vmap
+def _for_whole_batch(condition: Array) -> Array:
+    """One answer for all of a `vmap`: a batched condition would run the quadratic branch as well."""
+    return condition
+
+
+_for_whole_batch.def_vmap(lambda _size, _batched, condition: (_for_whole_batch(condition.all(0)), False))

@@ -1,0 +1,92 @@
+"""Loops over tiles of nodes, and the arithmetic that all reductions share."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import Mesh, PartitionSpec
+
+from jgnnlimit._pytree import PyTree
+
+
+class TileSizes(NamedTuple):
+    targets: int
+    sources: int
+    max_targets: int
+    max_sources: int
+
+
+def tile_sizes() -> TileSizes:
+    # On a CPU a tile stays in cache, and rows whose length is a power of two would compete for the same cache lines.
+    return TileSizes(528, 256, 8208, 32) if jax.default_backend() == "cpu" else TileSizes(4096, 4096, 1 << 16, 32)
+
+
+def length(nodes: PyTree) -> int:
+    return len(jax.tree.leaves(nodes)[0])
+
+
+def balanced(count: int, largest: int) -> int:
+    """The size of the fewest equal tiles that cover `count` nodes, as an odd multiple of 16 when that is near."""
+    size = -(-count // -(-count // largest))
+    return size if size < 256 else (-(-size // 16) | 1) * 16
+
+
+def split(nodes: PyTree, size: int, *, fill: str = "edge") -> PyTree:
+    """Reshape (n, ...) arrays to (tiles, size, ...). Padding repeats the last node, so user code meets real values."""
+
+    def one(array: Array) -> Array:
+        padding = [(0, -len(array) % size)] + [(0, 0)] * (array.ndim - 1)
+        return jnp.pad(array, padding, mode=fill).reshape(-1, size, *array.shape[1:])
+
+    return jax.tree.map(one, nodes)
+
+
+def map_tiles(function: Callable[[PyTree], PyTree], nodes: PyTree, size: int, mesh: Mesh | None = None) -> PyTree:
+    """Apply a function to `size` nodes at a time and join its per-node results. A mesh shares the tiles out."""
+    count = length(nodes)
+    if mesh is not None:
+        spec = PartitionSpec(mesh.axis_names)
+        shares = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:]), split(nodes, count + -count % mesh.size))
+        local = jax.shard_map(
+            lambda share: map_tiles(function, share, size), mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False
+        )
+        return jax.tree.map(lambda a: a[:count], local(shares))
+    if count < min(size, 256):
+        return function(nodes)
+    results = lax.map(function, split(nodes, balanced(count, size)))
+    return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[:count], results)
+
+
+def on_all_pairs(function: Callable[[PyTree, PyTree], PyTree], targets: PyTree, sources: PyTree) -> PyTree:
+    """Evaluate a function of one target and one source. Results have shape (..., sources, targets)."""
+    # Nodes go on the last axis, the one that XLA vectorises.
+    targets, sources = jax.tree.map(lambda a: jnp.moveaxis(a, 0, -1), (targets, sources))
+    over_targets = jax.vmap(function, (-1, None), -1)
+    return jax.vmap(over_targets, (None, -1), -2)(targets, sources)
+
+
+def take(nodes: PyTree, index: Array) -> PyTree:
+    return jax.tree.map(lambda array: array[index], nodes)
+
+
+def divide(numerator: Array, denominator: Array) -> Array:
+    """The quotient, or 0 with a finite gradient where the denominator is 0."""
+    empty = denominator == 0
+    return jnp.where(empty, 0, numerator / jnp.where(empty, 1, denominator))
+
+
+def nan_max(values: Array, axis: int | None = None) -> Array:
+    """`max` that keeps a NaN, which some XLA reductions drop. Its gradient goes to the first winner."""
+    values = values.ravel() if axis is None else jnp.moveaxis(values, axis, 0)
+    return jnp.take_along_axis(values, jnp.argmax(values, 0, keepdims=True), 0)[0]
+
+
+@jax.custom_jvp
+def with_derivative_of(value: Any, expression: Any) -> Any:
+    """Return `value` with the derivatives of an equal `expression`, which is computed only for them."""
+    return value
+
+
+with_derivative_of.defjvp(lambda primals, tangents: (with_derivative_of(*primals), tangents[1]))
