@@ -23,3 +23,7 @@ from jgnnlimit._layers.layers import (
 from jgnnlimit._layers.modules import MLP, GATScore, GATv2Score
 from jgnnlimit._layers.network import MPGNN, Layer
 from jgnnlimit._reductions.neighborhood import Neighborhood
+from jgnnlimit._study.result import Study
+from jgnnlimit._study.run import convergence_study, load_study
+from jgnnlimit._training.loop import NonFiniteLoss, train
+from jgnnlimit._training.weights import load_weights, save_weights

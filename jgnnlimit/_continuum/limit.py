@@ -26,7 +26,6 @@ from jgnnlimit._pytree import Node, as_pytree, is_array
 from jgnnlimit._reductions.tiles import nan_max
 
 Readout = Literal["mean", "max"]
-_ROUNDING = 4  # Units in the last place that `error` adds for rounding.
 
 
 class Limit(Node):
@@ -51,7 +50,8 @@ class Limit(Node):
     def error(self, x: ArrayLike) -> Array:
         """An estimate of the largest absolute error of `lim(x)`: its distance from independent, coarser limits."""
         points = self._points(x)
-        return distance(self._at(points), [other._at(points) for other in self._companions()])
+        values = jnp.stack([lim._at(points) for lim in (self, *self._companions())])
+        return nan_max(jnp.abs(values - values[0])) + rounding(values[0])
 
     def readout(self, kind: Readout) -> Array:
         """The limit of the "mean" or the "max" of a graph's outputs over its nodes, of shape (d_L,)."""
@@ -82,10 +82,9 @@ def check_readout(kind: Any) -> Readout:
     return kind
 
 
-@jax.jit
-def distance(values: Array, others: list[Array]) -> Array:
-    gap = nan_max(jnp.abs(jnp.stack([values, *others]) - values))
-    return gap + _ROUNDING * jnp.finfo(values.dtype).eps * jnp.abs(values).max()
+def rounding(values: Any) -> Any:
+    """What an error estimate adds for rounding: four units in the last place."""
+    return 4 * np.finfo(values.dtype).eps * abs(values).max()
 
 
 class _ModelLimit(Limit):

@@ -18,6 +18,11 @@ from jgnnlimit._pytree import Node, as_pytree
 class Distribution(Node):
     dim: int
 
+    @property
+    def intrinsic_dim(self) -> int:
+        """The dimension of the support, as far as it is known."""
+        return self.base.intrinsic_dim if hasattr(self, "base") else self.dim - isinstance(self, Sphere)
+
     def sample(self, key: Array, n: int) -> Array:
         """Draw n independent points, as an array of shape (n, dim)."""
         raise NotImplementedError

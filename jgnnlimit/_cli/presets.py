@@ -1,0 +1,52 @@
+"""The model, networks and task that the command works with."""
+
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+import jgnnlimit as jg
+from jgnnlimit import _checks
+
+Aggregation = Literal["conv", "normalized", "attention", "max"]
+AGGREGATIONS: tuple[Aggregation, ...] = ("conv", "normalized", "attention", "max")
+
+
+def check(settings: dict[str, Any], dims: tuple[int, ...]) -> None:
+    for flag, values, smallest, largest in (
+        ("--dims", dims, 1, 64),
+        ("--depth", [settings["depth"]], 1, 32),
+        ("--width", [settings["width"]], 1, 256),
+        ("--seed", [settings["seed"]], 0, 2**31 - 1),
+    ):
+        if not values or not all(smallest <= value <= largest for value in values):
+            raise ValueError(f"{flag} must be from {smallest} to {largest}, got {' '.join(map(str, values)) or 'nothing'}")
+    _checks.positive(settings["scale"], "--scale")
+
+
+def signal(x: Array) -> Array:
+    return x
+
+
+def model(dim: int, scale: float) -> jg.RandomGraphModel:
+    return jg.RandomGraphModel(jg.GaussianKernel(scale), jg.Uniform(dim))
+
+
+def network(aggregation: Aggregation, dim: int, depth: int, width: int, seed: int, *, out: int | None = None) -> jg.MPGNN:
+    """Layers with ψ(z) = tanh(z A + b). For one seed, all aggregations share their ψ."""
+    messages, scores = nnx.Rngs(seed), nnx.Rngs(jax.random.fold_in(jax.random.key(seed), 2**30))
+    widths, layers = [dim, *[width] * (depth - 1), out or width], list[jg.Layer]()
+    for fan_in, fan_out in zip(widths, widths[1:], strict=False):
+        psi = jg.MLP((fan_in, fan_out), rngs=messages)
+        if aggregation == "attention":
+            layers.append(jg.Attention(psi, logits=jg.GATScore(fan_in, rngs=scores)))
+        else:
+            layers.append({"conv": jg.Conv, "normalized": jg.NormalizedConv, "max": jg.MaxConv}[aggregation](psi))
+    return jg.MPGNN(layers)
+
+
+def target(x: Array) -> Array:
+    """What `jgnnlimit train` regresses: a wave along the cube's diagonal, of a size that every aggregation can reach."""
+    return 0.05 * jnp.cos(jnp.pi * x.mean(-1, keepdims=True))

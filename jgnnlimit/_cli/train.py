@@ -1,0 +1,95 @@
+"""`jgnnlimit train`."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+import jgnnlimit as jg
+from jgnnlimit import _checks
+from jgnnlimit._cli import presets
+from jgnnlimit._cli.presets import Aggregation
+from jgnnlimit._files import write_atomically
+from jgnnlimit._study import store
+
+_GRAPHS_A_STEP = 4
+
+
+def train(
+    *,
+    out: Path,
+    aggregation: Aggregation = "conv",
+    dim: int = 2,
+    size: int = 200,
+    steps: int = 1500,
+    depth: int = 2,
+    width: int = 8,
+    scale: float = 0.5,
+    learning_rate: float = 0.01,
+    penalty: float = 0.0,
+    seed: int = 0,
+    float64: bool = False,
+) -> None:
+    """Train a network to regress a wave over the latent cube, for `jgnnlimit study --weights`.
+
+    Args:
+        out: The folder for weights.msgpack and history.csv. The same command resumes there; more steps extend it.
+        aggregation: The kind of layer.
+        dim: Dimension of the latent cube.
+        size: Nodes in a training graph. Each step draws four new graphs.
+        steps: Steps of Adam.
+        depth: Layers in the network.
+        width: Channels in a hidden layer.
+        scale: The kernel is exp(-|x - y|² / scale²).
+        learning_rate: Adam's first step size, which decays with the step.
+        penalty: Weight of the MAE in the loss. Both terms are relative to the target's spread.
+        seed: Decides the initial weights and the graphs.
+        float64: Compute in double precision.
+    """
+    import optax
+
+    jax.config.update("jax_enable_x64", float64 or jax.config.jax_enable_x64)
+    setup: dict[str, Any] = {"command": "train", "aggregation": aggregation, "dim": dim, "size": size, "depth": depth}
+    setup |= {"width": width, "scale": scale, "learning_rate": learning_rate, "penalty": penalty, "seed": seed}
+    presets.check(setup, (dim,))
+    _checks.integer(size, "--size", minimum=2)
+    _checks.integer(steps, "--steps", minimum=1)
+    _checks.positive(learning_rate, "--learning-rate")
+    if not 0 <= penalty < float("inf"):
+        raise ValueError(f"--penalty must be zero or positive, got {penalty}")
+    manifest = {"setup": setup | {"float64": jax.config.jax_enable_x64}, "fingerprints": {}}
+    if store.check_folder(out, manifest) is None:
+        store.write_manifest(out, manifest)
+    model, (train_key, test_key) = presets.model(dim, scale), jax.random.split(jax.random.key(seed))
+    variance = presets.target(model.distribution.sample(test_key, 1 << 16)).var()
+
+    def loss(net: jg.MPGNN, key: Array, graphs: int = _GRAPHS_A_STEP, penalty: float = penalty) -> Array:
+        lim = jg.limit(net, model, presets.signal, resolution=-3) if penalty else None
+
+        def on_graph(key: Array) -> Array:
+            graph = model.sample(key, size)
+            task = jnp.mean((net(graph, graph.latents) - presets.target(graph.latents)) ** 2) / variance
+            return task if lim is None else task + penalty * jg.mae(lim, graph) / jnp.sqrt(variance)
+
+        return jax.lax.map(on_graph, jax.random.split(key, graphs), batch_size=_GRAPHS_A_STEP).mean()
+
+    # The schedule does not depend on `steps`, so a run can be extended.
+    optimizer = optax.adam(lambda step: learning_rate / (1 + step / 300))
+    net = presets.network(aggregation, dim, depth, width, seed, out=1)
+    result = jg.train(net, loss, optimizer, train_key, steps=steps, path=out / "weights.msgpack")
+    history = "".join(f"{step},{value}\n" for step, value in enumerate(result.history))
+    write_atomically(out / "history.csv", f"step,loss\n{history}".encode())
+    held_out = jax.jit(lambda net: loss(net, test_key, 100, 0.0))
+    print(f"Held-out loss, as a share of the best constant's: {held_out(net):.3g} before, {held_out(result.net):.3g} after")
+    print(f"Wrote {out / 'weights.msgpack'}. To study it: jgnnlimit study --weights {out} --out DIR")
+
+
+def trained_network(folder: Path) -> tuple[jg.MPGNN, dict[str, Any]]:
+    folder = folder.parent if folder.is_file() and folder.name == "weights.msgpack" else folder
+    setup = store.read_manifest(folder, set())["setup"] if (folder / "manifest.json").is_file() else {}
+    if setup.get("command") != "train":
+        raise ValueError(f"--weights must be a folder that `jgnnlimit train` wrote, and {folder} is not")
+    net = presets.network(*(setup[name] for name in ("aggregation", "dim", "depth", "width", "seed")), out=1)
+    return jg.load_weights(net, folder / "weights.msgpack"), setup

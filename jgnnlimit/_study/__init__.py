@@ -1,0 +1,1 @@
+"""Convergence studies: sweep, store, fit and plot."""

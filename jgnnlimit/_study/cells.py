@@ -1,0 +1,79 @@
+"""Measure the errors of chunks of graphs, with few compilations."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, PartitionSpec
+
+from jgnnlimit._continuum.limit import Limit, run_on
+from jgnnlimit._continuum.needs import uses
+from jgnnlimit._graphs.subgraphs import SubgraphModel
+
+PILOT = 5  # Graphs that a device takes at a time, up to SMALL nodes. Larger graphs go one by one.
+SMALL = 4096
+
+
+class Chunk(NamedTuple):
+    latents: np.ndarray  # (graphs, n, dim)
+    outputs: np.ndarray  # (graphs, n, width)
+
+
+def bucket(lim: Limit, n: int) -> int:
+    """The size that graphs of n nodes are padded to, so that many sizes share one compilation."""
+    if uses(lim._needs, {"apply"}):
+        return n  # An Aggregation would see the padding.
+    size = 1024 if n <= 1024 else max(SMALL, 1 << (n - 1).bit_length())
+    return min(size, lim.model.graph.size) if isinstance(lim.model, SubgraphModel) else size
+
+
+def per_device(n: int) -> int:
+    return PILOT if n <= SMALL else 1
+
+
+def chunk_size(n: int) -> int:
+    return per_device(n) * jax.device_count()
+
+
+def run_chunk(lim: Limit, key: np.ndarray, n: int, first: int) -> Chunk:
+    """Run the network on repeats `first` onwards. Chunks are always whole, so no cell depends on its company."""
+    repeats = np.arange(first, first + chunk_size(n), dtype="uint32")
+    arguments = lim.net, lim.model, lim.signal, lim._needs, key, np.uint32(n), lim.model._sparsity(n)
+    if jax.device_count() > 1:
+        arguments = jax.device_get(arguments)  # Host arrays are free to go to every device.
+    results = _run(arguments, repeats, bucket(lim, n))
+    if jax.process_count() > 1:
+        results = multihost_utils.process_allgather(results, tiled=True)
+    return Chunk(*(np.asarray(array)[:, :n] for array in results))
+
+
+@functools.partial(jax.jit, static_argnames="size")
+def _run(arguments: Any, repeats: Array, size: int) -> tuple[Array, Array]:
+    def on_device(arguments: Any, repeats: Array) -> tuple[Array, Array]:
+        net, model, signal, needs, key, n, sparsity = arguments
+
+        def one(repeat: Array) -> tuple[Array, Array]:
+            cell = jax.random.fold_in(jax.random.fold_in(jax.random.wrap_key_data(key), n), repeat)
+            graph = model._draw(cell, size, n.astype("int32"), sparsity)
+            return graph.latents, run_on(net, signal, needs, graph)
+
+        # A batch would push a CPU's tiles out of its cache.
+        return lax.map(one, repeats) if jax.default_backend() == "cpu" else jax.vmap(one)(repeats)
+
+    if jax.device_count() > 1:
+        mesh, seeds = Mesh(np.array(jax.devices()), ("seeds",)), PartitionSpec("seeds")
+        on_device = jax.shard_map(on_device, mesh=mesh, in_specs=(PartitionSpec(), seeds), out_specs=seeds, check_vma=False)
+    return on_device(arguments, repeats)
+
+
+def limit_at(lim: Limit, points: np.ndarray) -> np.ndarray:
+    """The limit at points of shape (..., dim), in blocks of one of two sizes."""
+    flat = points.reshape(-1, points.shape[-1])
+    block = 4096 if len(flat) <= 65536 and points.shape[-2] <= 4 * SMALL else 65536
+    padded = np.pad(flat, ((0, -len(flat) % block), (0, 0)), mode="edge").reshape(-1, block, flat.shape[1])
+    values = [lim._at(jnp.asarray(part)) for part in padded]
+    return np.concatenate(values)[: len(flat)].reshape(*points.shape[:-1], -1)

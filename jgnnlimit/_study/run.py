@@ -1,0 +1,229 @@
+"""Run a convergence study."""
+
+import functools
+import os
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.experimental import multihost_utils
+
+from jgnnlimit import _checks
+from jgnnlimit._continuum.limit import Limit, Readout, check_readout, mae, rounding
+from jgnnlimit._continuum.needs import MAXIMA, MEANS, uses
+from jgnnlimit._graphs.distributions import Discrete
+from jgnnlimit._graphs.subgraphs import SubgraphModel
+from jgnnlimit._progress import progress_bar
+from jgnnlimit._study import cells, store
+from jgnnlimit._study.result import RESOLVED, Study, rounding_floor
+from jgnnlimit._study.store import Row
+
+LARGEST_SIZE = 1 << 24
+_LARGEST_WORK = 2e10  # Pairs that a layer of a refined limit may visit: some tens of seconds on two cores.
+
+
+class _Level:
+    """One resolution of the limit, with what is worth computing only once."""
+
+    def __init__(self, lim: Limit, readout: Readout | None) -> None:
+        self.lim, self.readout = lim, readout
+
+    @functools.cached_property
+    def finer(self) -> "_Level | None":
+        refined = self.lim._refined(_LARGEST_WORK)
+        return refined and _Level(refined, self.readout)
+
+    @functools.cached_property
+    def companions(self) -> list[Limit]:
+        return self.lim._companions()
+
+    @functools.cached_property
+    def pooled(self) -> tuple[np.ndarray, float]:
+        assert self.readout is not None
+        values = np.array([lim.readout(self.readout) for lim in (self.lim, *self.companions)])
+        return values[0], _distance(values)
+
+    def error(self, points: np.ndarray) -> float:
+        return _distance(np.array([cells.limit_at(lim, points) for lim in (self.lim, *self.companions)]))
+
+    def rows(self, chunk: cells.Chunk, first: int, error: float) -> list[Row]:
+        gaps = np.abs(chunk.outputs - cells.limit_at(self.lim, chunk.latents)).astype(float)
+        pooled, pooled_error = np.full(len(gaps), np.nan), np.nan
+        if self.readout is not None:
+            readouts = getattr(np, self.readout)(chunk.outputs.astype(float), 1)
+            pooled, pooled_error = np.abs(readouts - self.pooled[0]).max(1), self.pooled[1]
+        figures = zip(gaps.max((1, 2)).tolist(), np.sqrt((gaps**2).mean((1, 2))).tolist(), pooled.tolist(), strict=True)
+        n, resolution = gaps.shape[1], self.lim.resolution
+        return [Row(n, first + k, *row, error, pooled_error, resolution) for k, row in enumerate(figures)]
+
+
+def _distance(values: np.ndarray) -> float:
+    return float(np.abs(values - values[0]).max() + rounding(values[0]))
+
+
+def _choose(level: _Level, chunk: cells.Chunk, refinements: int, floor: float) -> tuple[_Level, float]:
+    """Refine the limit for one size. Only the first graphs decide, so the choice depends on the key and n alone."""
+    pilot = cells.Chunk(*(array[: cells.per_device(array.shape[1])] for array in chunk))
+    while True:
+        error = level.error(pilot.latents.reshape(-1, pilot.latents.shape[-1])[:4096])
+        rows = level.rows(pilot, 0, error)
+        # The margin allows for the mean over all graphs lying below the pilot's.
+        target = 0.7 * RESOLVED * np.mean([row.mae for row in rows])
+        pooled_target = 0.7 * RESOLVED * np.mean([row.pooled for row in rows])
+        coarse = error > max(target, floor / 2) or rows[0].pooled_limit_error > max(pooled_target, floor / 2)
+        if not (coarse and refinements and level.finer):
+            return level, error
+        level, refinements = level.finer, refinements - 1
+
+
+def convergence_study(
+    lim: Limit,
+    key: Array,
+    *,
+    sizes: Sequence[int],
+    repeats: int,
+    path: str | os.PathLike[str] | None = None,
+    readout: Readout | None = None,
+    refinements: int = 2,
+    progress: bool = True,
+) -> Study:
+    """Measure the MAE of `repeats` graphs of each of `sizes`, on all devices.
+
+    Graph r of size n is drawn with `fold_in(fold_in(key, n), r)`, whatever else the study holds. For each size the
+    limit is refined up to `refinements` times, until its error is under 5% of the MAE; a warning names the sizes where
+    that fails. With `path`, results are saved in that folder as they come, and a later call resumes or extends them.
+    `readout`, "mean" or "max", also measures the error of the pooled output.
+    """
+    if not isinstance(lim, Limit):
+        raise TypeError(f"lim must be the result of limit(net, model, signal), got {type(lim).__name__}")
+    if not _checks.is_concrete(lim, key):
+        raise TypeError("convergence_study runs on the host, outside jit, vmap and grad; inside them, use mae")
+    sizes, repeats = check_sizes(sizes, lim.model), _checks.integer(repeats, "repeats", minimum=1)
+    refinements, seed = _checks.integer(refinements, "refinements", minimum=0), _key_data(key)
+    base = _Level(lim, None if readout is None else check_readout(readout))
+    manifest = _manifest(base, seed, refinements)
+    folder, rows, writes = None if path is None else Path(path), {}, jax.process_index() == 0
+    if folder is not None:
+        saved = store.check_folder(folder, manifest)
+        rows, manifest = store.read_rows(folder), saved or manifest
+        if jax.process_count() > 1:  # Every process must skip the same chunks.
+            multihost_utils.assert_equal(np.int32(len(rows)), f"every process must see the same {folder}")
+        if saved is None and writes:
+            store.write_manifest(folder, manifest)
+    lines = {cell: store.line_of(row) for cell, row in rows.items()}
+    floor = rounding_floor(manifest["facts"]["dtype"], manifest["facts"]["limit_size"])
+    missing = {n: [repeat for repeat in range(repeats) if (n, repeat) not in rows] for n in sizes}
+    with progress_bar(sum(n * len(todo) for n, todo in missing.items()), shown=progress) as advance:
+        for n in (n for n in sizes if missing[n]):
+            pilot, step = cells.run_chunk(lim, seed, n, 0), cells.chunk_size(n)
+            level, error = _choose(base, pilot, refinements, floor)
+            for first in sorted({repeat - repeat % step for repeat in missing[n]}):
+                chunk = cells.run_chunk(lim, seed, n, first) if first else pilot
+                fresh = [row for row in level.rows(chunk, first, error)[: repeats - first] if row[:2] not in rows]
+                rows |= {(n, row.repeat): row for row in fresh}
+                if folder is not None and writes:
+                    lines |= {(n, row.repeat): store.line_of(row) for row in fresh}
+                    store.write_rows(folder, lines)
+                advance(n * len(fresh), f"n = {n}")
+    if folder is not None and jax.process_count() > 1:
+        multihost_utils.sync_global_devices("study saved")
+    study = Study._from_rows(rows, sizes, repeats, manifest["facts"])
+    for note in study.notes:
+        warnings.warn(note, stacklevel=2)
+    return study
+
+
+def load_study(path: str | os.PathLike[str]) -> Study:
+    """Read the study in a folder. Its arrays are rectangular, so they hold the repeats that every size has.
+
+    An interrupted or unevenly extended study has more rows in its `results.csv`; a warning says so.
+    """
+    folder = Path(path)
+    facts, rows = store.read_manifest(folder, {"facts"})["facts"], store.read_rows(folder)
+    sizes = sorted({n for n, repeat in rows if repeat == 0})
+    if not sizes:
+        raise ValueError(f"{folder} holds no results yet")
+    repeats = next(repeat for repeat in range(len(rows) + 1) if any((n, repeat) not in rows for n in sizes))
+    if left := len(rows) - len(sizes) * repeats:
+        warnings.warn(f"{left} graphs are left out, as not every size has their repeat; resume the study", stacklevel=2)
+    return Study._from_rows(rows, sizes, repeats, facts)
+
+
+def check_sizes(sizes: Any, model: Any) -> list[int]:
+    if np.ndim(sizes) != 1 or not len(sizes):
+        raise ValueError(f"sizes must be a list of numbers of nodes, got {sizes!r}")
+    checked = [model._size(_checks.integer(n, "each of sizes", minimum=2)) for n in sizes]
+    if len(set(checked)) < len(checked) or max(checked) > LARGEST_SIZE:
+        raise ValueError(f"sizes must be distinct and at most 2^24, got {checked}")
+    for n in checked:
+        model._sparsity(n)
+    return checked
+
+
+def _key_data(key: Any) -> np.ndarray:
+    if not hasattr(key, "dtype") or (data := np.asarray(jax.random.key_data(key))).ndim != 1:
+        raise TypeError(f"key must be one key, such as jax.random.key(0), got {key!r}")
+    return data
+
+
+def _manifest(base: _Level, seed: np.ndarray, refinements: int) -> dict[str, Any]:
+    """Describe the set-up. Plain functions cannot be compared, so they are known by what they give on one graph."""
+    lim, model = base.lim, base.lim.model
+    whole = isinstance(model, SubgraphModel)
+    n = min(256, model.graph.size) if whole else 256
+    latents, outputs = (array[0] for array in cells.run_chunk(lim, seed, n, 0))
+    values = cells.limit_at(lim, np.asarray(model.graph.latents) if whole else latents)
+    if not (np.isfinite(outputs).all() and np.isfinite(values).all()):
+        mae(lim, model.sample(jax.random.fold_in(jax.random.fold_in(jax.random.wrap_key_data(seed), n), 0), n))
+        raise ValueError("the network or its limit gives NaN or inf; check the signal, the kernel and the weights")
+    leaves = [np.asarray(leaf, float) for leaf in jax.tree.leaves((lim.net, lim.signal)) if leaf.dtype.kind in "fiub"]
+    return {
+        "setup": {
+            "key": seed.tolist(),
+            "layers": [type(layer).__name__ for layer in lim.net.layers],
+            "model": type(model).__name__,
+            "self_loops": model.graph.self_loops if whole else model.self_loops,
+            "sparsity": [model._sparsity(n) and round(float(model._sparsity(n)), 9) for n in (256, 4096)],
+            "rule": repr(getattr(lim, "_asked", None)),
+            "resolution": lim.resolution,
+            "refinements": refinements,
+            "readout": base.readout,
+            "dtype": values.dtype.name,
+        },
+        "fingerprints": {
+            "weights": [float(np.abs(leaf).mean()) for leaf in leaves],
+            "latent points": _summary(latents),
+            "network's outputs": _summary(outputs),
+            "limit's values": _summary(values),
+        },
+        "facts": {
+            "limit_spread": float(np.ptp(values, 0).max()),
+            "limit_size": float(np.abs(values).max()),
+            "theory_slope": _theory_slope(lim),
+            "dtype": values.dtype.name,
+            "readout": base.readout,
+        },
+    }
+
+
+def _summary(rows: np.ndarray) -> list[float]:
+    return [float(f"{part.mean(dtype=float):.9g}") for part in np.array_split(rows.T.ravel(), min(rows.size, 32))]
+
+
+def _theory_slope(lim: Limit) -> float | None:
+    """-1/2 for means and -1/d for maxima, where the paper's theorems or their Bernoulli analogue apply."""
+    model = lim.model
+    if isinstance(model, SubgraphModel) or uses(lim._needs, {"apply"}):
+        return None
+    slope = -0.5
+    if uses(lim._needs, MAXIMA):
+        if isinstance(model.distribution, Discrete) or model.edges is not None:
+            return None
+        slope = max(-1 / model.distribution.intrinsic_dim, -0.5 if uses(lim._needs, MEANS) else -1)
+    if model.edges is not None:
+        slope *= 1 + np.log(model._sparsity(4096) / model._sparsity(256)) / np.log(16)
+    return float(slope)

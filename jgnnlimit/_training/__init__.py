@@ -1,0 +1,1 @@
+"""Training, and weights on disk."""
