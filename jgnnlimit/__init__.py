@@ -1,5 +1,6 @@
 """What message-passing networks converge to on large random graphs, and how fast."""
 
+from jgnnlimit import theory
 from jgnnlimit._continuum.counterpart import counterpart
 from jgnnlimit._continuum.isomorphism import check_equivariance, push_forward
 from jgnnlimit._continuum.limit import Limit, limit, mae, pooled_error

@@ -62,7 +62,7 @@ class _Probe(Neighborhood):
     def pair_max(self, fn: PairFunction, *, own: PyTree = None) -> Array:
         return self._record("pair_max", self._pairs(fn, own))
 
-    def softmax_mean(self, logits: PairFunction, psi: Message) -> Array:
+    def attend(self, psi: Message, *, c: PairFunction | None = None, logits: PairFunction | None = None) -> Array:
         return self._record("pair_mean", _checks.on_rows(psi, self.own, "psi"))
 
     def apply(self, function: Callable[..., Array], *, masked: bool = False) -> Array:

@@ -13,7 +13,7 @@ from scipy.special import roots_legendre
 
 from jgnnlimit import _checks
 from jgnnlimit._graphs.distributions import Continuous, Discrete, Distribution
-from jgnnlimit._graphs.kernels import GaussianKernel, RadialKernel, RadiusKernel
+from jgnnlimit._graphs.kernels import GaussianKernel, RadiusKernel
 from jgnnlimit._pytree import Node
 
 MOST_NODES = 1 << 20
@@ -158,6 +158,13 @@ class Atoms(Rule):
         return Nodes(distribution.points, distribution.masses)
 
 
+def needed_order(kernel: Any, distribution: Continuous) -> int | None:
+    """The Gauss order that resolves a Gaussian kernel, about two nodes for each length `scale`; None for others."""
+    extent = distribution.extent or math.inf
+    known = isinstance(kernel, GaussianKernel) and isinstance(kernel.scale, float) and extent < math.inf
+    return math.ceil(3 + 2 * extent / kernel.scale) if known else None
+
+
 def default_rule(kernel: Any, distribution: Distribution, *, kinks: bool) -> Rule:
     """Choose a rule from static facts. `kinks` says that maxima leave the integrands without a smooth derivative."""
     if isinstance(distribution, Discrete):
@@ -167,11 +174,9 @@ def default_rule(kernel: Any, distribution: Distribution, *, kinks: bool) -> Rul
     dim, extent = distribution.cube_dim, distribution.extent
     if (isinstance(kernel, RadiusKernel) and dim > 1) or extent == math.inf:
         return Sobol(1 << 14)
-    known = isinstance(kernel, RadialKernel) and isinstance(kernel.scale, float) and extent is not None
-    smooth = known and isinstance(kernel, GaussianKernel)
-    # A Gaussian takes about two nodes for each length `scale`. The rest of the budget is for kinks in ψ and W.
-    needed = math.ceil(3 + 2 * extent / kernel.scale) if known else 5
-    budget = (6400 if kinks else 3200) if smooth else 16384
+    needed = needed_order(kernel, distribution)
+    smooth, needed = needed is not None, needed or 5
+    budget = (6400 if kinks else 3200) if smooth else 16384  # More than a Gaussian needs: ψ and W may have kinks.
     order = max(needed, min(int(budget ** (1 / dim) + 1e-9), 512 if smooth else 4096))
     if order**dim > 1 << 15:
         return Sobol(1 << (15 if needed > 8 else 14))

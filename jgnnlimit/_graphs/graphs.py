@@ -17,7 +17,8 @@ from jgnnlimit._reductions.dense import DenseEdges
 from jgnnlimit._reductions.edges import Edges
 from jgnnlimit._reductions.latent import BernoulliEdges, BlockEdges, KernelEdges
 from jgnnlimit._reductions.sparse import SparseEdges
-from jgnnlimit._reductions.tiles import on_all_pairs, take
+from jgnnlimit._reductions.tiles import take
+from jgnnlimit._reductions.unroll import on_all_pairs
 
 LARGEST_DENSE = 32768
 

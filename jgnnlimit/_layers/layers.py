@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jgnnlimit import _checks
-from jgnnlimit._layers.modules import safe_log
+from jgnnlimit._layers.modules import Score
 from jgnnlimit._layers.network import Layer, as_layer, attach
 from jgnnlimit._reductions.edges import PairFunction
 from jgnnlimit._reductions.neighborhood import Message, Neighborhood
@@ -67,8 +67,9 @@ class Attention(MessageLayer):
         self.logits = None if logits is None else attach(logits, "logits")
 
     def aggregate(self, neighbors: Neighborhood) -> Array:
-        c = self.c
-        return neighbors.softmax_mean(self.logits if c is None else lambda *edge: safe_log(c(*edge)), self.psi)
+        if isinstance(score := self.logits, Score):  # The same weights, without taking ln w.
+            return neighbors.attend(self.psi, c=lambda u, v, w: w, logits=lambda u, v, w: score.score(u, v))
+        return neighbors.attend(self.psi, c=self.c, logits=self.logits)
 
     def _diagnose(self, neighbors: Neighborhood) -> None:
         if (c := self.c) is not None and (worst := neighbors.pair_max(lambda *edge: -c(*edge)).max()) > 0:

@@ -44,11 +44,6 @@ class MLP(nnx.Module):
         return z
 
 
-def safe_log(weight: Array) -> Array:
-    """ln w, with a finite gradient at w = 0."""
-    return jnp.where(weight == 0, -jnp.inf, jnp.log(jnp.where(weight == 0, 1, weight)))
-
-
 def _leaky_relu(x: Array) -> Array:
     return jnp.maximum(x, 0.2 * x)
 
@@ -57,7 +52,7 @@ class Score(nnx.Module):
     """Logits ln w + score(z_i, z_j), so that c = w · exp(score)."""
 
     def __call__(self, own: Array, other: Array, weight: Array) -> Array:
-        return safe_log(weight) + self.score(own, other)
+        return jnp.where(weight == 0, -jnp.inf, jnp.log(jnp.where(weight == 0, 1, weight)) + self.score(own, other))
 
     def score(self, own: Array, other: Array) -> Array:
         raise NotImplementedError

@@ -10,10 +10,10 @@ from jax.sharding import Mesh
 
 from jgnnlimit._pytree import Node, PyTree
 from jgnnlimit._reductions import tiles
-from jgnnlimit._reductions.tiles import divide, length, map_tiles, on_all_pairs, split, take, with_derivative_of
-from jgnnlimit._reductions.unroll import unrolled
+from jgnnlimit._reductions.tiles import divide, length, map_tiles, split, take, with_derivative_of
+from jgnnlimit._reductions.unroll import on_all_pairs
 
-PairFunction = Callable[[Any, Array, Array], Array]
+PairFunction = Callable[[Any, Array, Array], Any]
 
 
 class Edges(Node):
@@ -48,7 +48,7 @@ class Edges(Node):
 
         def tile(targets: PyTree, sources: PyTree, masses: Array) -> Array:
             weight, presence = on_all_pairs(self.pair, targets, sources[0])
-            return (masses * sources[1].T) @ jnp.where(presence, weight * presence, 0)
+            return (masses * sources[1].T) @ jnp.where(presence, weight if presence.dtype == bool else weight * presence, 0)
 
         return self._reduce(tile, _total, self.targets, (self.sources, messages))
 
@@ -151,21 +151,25 @@ class Edges(Node):
         per_target = jax.vmap(lambda *row: jax.vmap(one, (None, None, 0, 0))(*row, jnp.arange(winners.shape[1])))
         return map_tiles(jax.checkpoint(lambda rows: per_target(*rows)), (self.targets, own, winners), 4096)
 
-    def softmax_mean(self, logits: PairFunction, own: Array, others: Array, messages: Array) -> Array:
-        """The mean of messages of shape (sources, heads, width) under the softmax of each head's logits."""
+    def attend(self, function: PairFunction, own: Array, others: Array, messages: Array) -> Array:
+        """The mean of messages of shape (sources, heads, width), under each head's weights c exp(logits).
 
-        def masked_logits(targets: PyTree, sources: PyTree, masses: Array) -> tuple[Array, Array]:
-            values, presence = self._pair_values(logits, targets[:2], sources[:2])
-            return jnp.where(masses[:, None] * presence, values, -jnp.inf), presence
+        `function` returns (c, logits), either of which may be None.
+        """
 
-        def weigh(values: Array, presence: Array, sources: PyTree, masses: Array) -> Array:
+        def terms(targets: PyTree, sources: PyTree, masses: Array) -> tuple[Array, Any]:
+            (c, logits), presence = self._pair_values(function, targets[:2], sources[:2])
+            c = jnp.where(masses[:, None] * presence, presence * (1 if c is None else c), 0).astype(messages.dtype)
+            return c, None if logits is None else jnp.where(c == 0, -jnp.inf, logits)
+
+        def weigh(weights: Array, sources: PyTree, masses: Array) -> Array:
             offers = (masses[:, None, None] * sources[2]).transpose(1, 2, 0)
-            return jnp.stack([m @ p for m, p in zip(offers, jnp.exp(values) * presence, strict=True)])
+            return jnp.stack([m @ p for m, p in zip(offers, weights, strict=True)])
 
         def own_shift(targets: PyTree, sources: PyTree, masses: Array) -> tuple[Array, Array]:
-            values, presence = masked_logits(targets, sources, masses)
-            shift = jnp.maximum(values.max(1, keepdims=True), jnp.finfo(values.dtype).min)
-            return weigh(values - shift, presence, sources, masses), shift
+            c, logits = terms(targets, sources, masses)
+            shift = jnp.maximum(logits.max(1, keepdims=True), jnp.finfo(logits.dtype).min)
+            return weigh(c * jnp.exp(logits - shift), sources, masses), shift
 
         def merge(parts: tuple[Array, Array]) -> tuple[Array, Array]:
             sums, shifts = parts
@@ -173,19 +177,21 @@ class Edges(Node):
             return (sums * jnp.exp(shifts - shifts.max(0))).sum(0), shifts.max(0)
 
         def known_shift(targets: PyTree, sources: PyTree, masses: Array) -> Array:
-            values, presence = masked_logits(targets, sources, masses)
-            return weigh(values - jnp.moveaxis(targets[2], 0, -1), presence, sources, masses)
+            c, logits = terms(targets, sources, masses)
+            return weigh(c if logits is None else c * jnp.exp(logits - jnp.moveaxis(targets[2], 0, -1)), sources, masses)
 
-        # One pass finds the value and the shift. Given the shift, tiles just add up, which keeps gradients in O(n).
         targets, sources = (self.targets, own), (self.sources, others, _with_ones(messages))
-        sums, shift = lax.stop_gradient(self._reduce(own_shift, merge, *lax.stop_gradient((targets, sources))))
-        sums = with_derivative_of(sums, self._reduce(known_shift, _total, (*targets, shift), sources))
+        if jax.eval_shape(function, own[0], others[0], self.masses[0])[1] is None:
+            sums = self._reduce(known_shift, _total, targets, sources)
+        else:  # One pass finds the value and the shift. Given the shift, tiles just add up, so gradients stay in O(n).
+            sums, shift = lax.stop_gradient(self._reduce(own_shift, merge, *lax.stop_gradient((targets, sources))))
+            sums = with_derivative_of(sums, self._reduce(known_shift, _total, (*targets, shift), sources))
         return divide(sums[..., :-1], sums[..., -1:])
 
     def _pair_values(self, function: PairFunction, targets: PyTree, sources: PyTree) -> tuple[Array, Array]:
         def one(target: PyTree, source: PyTree) -> tuple[Array, Array]:
             weight, presence = self.pair(target[0], source[0])
-            return unrolled(function)(target[1], source[1], jnp.where(presence, weight, 1)), presence
+            return function(target[1], source[1], jnp.where(presence, weight, 1)), presence
 
         return on_all_pairs(one, targets, sources)
 

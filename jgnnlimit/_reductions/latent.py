@@ -11,8 +11,8 @@ from jgnnlimit._pytree import PyTree
 from jgnnlimit._reductions import gpu, low_rank
 from jgnnlimit._reductions.edges import Edges
 from jgnnlimit._reductions.sparse import segment_sums, segment_winners
-from jgnnlimit._reductions.tiles import divide, on_all_pairs, with_derivative_of
-from jgnnlimit._reductions.unroll import unrolled
+from jgnnlimit._reductions.tiles import divide, with_derivative_of
+from jgnnlimit._reductions.unroll import on_all_pairs
 
 
 class KernelEdges(Edges):
@@ -35,7 +35,7 @@ class KernelEdges(Edges):
         if self.skip_self and not hasattr(self.kernel, "profile"):
             # A kernel such as exp(-|x - y|) has a NaN derivative at x = y, which must not reach the points.
             points = [jnp.where(presence, point, lax.stop_gradient(point)) for point in points]
-        return unrolled(lambda x, y: self.kernel(x, y))(*points).astype(self.masses.dtype), presence
+        return jnp.asarray(self.kernel(*points), self.masses.dtype), presence
 
     def mean(self, messages: Array) -> Array:
         counts = self.masses.sum() - (self.masses[:, None] if self.skip_self else 0)
@@ -73,7 +73,7 @@ class BlockEdges(KernelEdges):
     labels: Array
 
     def _table(self) -> Array:
-        return on_all_pairs(lambda x, y: self.kernel(x, y), self.atoms, self.atoms).astype(self.masses.dtype)
+        return on_all_pairs(self.kernel, self.atoms, self.atoms).astype(self.masses.dtype)
 
     def sums(self, messages: Array) -> Array:
         table, offers = self._table(), self.masses[:, None] * messages

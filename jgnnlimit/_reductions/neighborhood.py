@@ -56,18 +56,25 @@ class Neighborhood:
         """max_j fn(z_i, z_j, w_ij), channel by channel. `own` is as in `pair_mean`."""
         return self._edges.pair_max(as_vector(fn, "fn"), self.own if own is None else own, self._others)
 
-    def softmax_mean(self, logits: PairFunction, psi: Message) -> Array:
-        """Σ_j softmax_j(logits(z_i, z_j, w_ij)) ψ(z_j). With H logits, each weighs its own H-th of the message."""
-        logits = as_vector(logits, "c or logits")
+    def attend(self, psi: Message, *, c: PairFunction | None = None, logits: PairFunction | None = None) -> Array:
+        """Σ_j a_ij ψ(z_j) / Σ_j a_ij, with a = c · exp(logits). With H values of a, each weighs its H-th of ψ."""
+        if c is None and logits is None:
+            raise ValueError("attend needs c, logits or both")
+
+        def terms(*edge: Array) -> tuple[Any, Any]:
+            factor = None if c is None else as_vector(c, "c")(*edge)
+            exponent = None if logits is None else as_vector(logits, "logits")(*edge)
+            return None if factor is None else jnp.where(factor < 0, jnp.nan, factor), exponent
 
         def attend(messages: Array) -> Array:
-            (heads,) = jax.eval_shape(logits, self.own[0], self._others[0], jnp.ones((), messages.dtype)).shape
+            shapes = jax.eval_shape(terms, self.own[0], self._others[0], messages[0, 0])
+            (heads,) = jnp.broadcast_shapes(*(term.shape for term in jax.tree.leaves(shapes)))
             if messages.shape[1] % heads:
                 raise ValueError(
                     f"c or logits must return a scalar, or one value for each head; its {heads} values do not divide "
                     f"psi's width, {messages.shape[1]}"
                 )
-            out = self._edges.softmax_mean(logits, self.own, self._others, messages.reshape(len(messages), heads, -1))
+            out = self._edges.attend(terms, self.own, self._others, messages.reshape(len(messages), heads, -1))
             return out.reshape(len(out), -1)
 
         return reduce_messages(attend, psi, self._others)

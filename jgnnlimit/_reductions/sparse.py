@@ -46,12 +46,14 @@ class SparseEdges(Edges):
     def pair_max(self, function: PairFunction, own: PyTree, others: Array) -> Array:
         return self._max(self._values(function, own, others))
 
-    def softmax_mean(self, logits: PairFunction, own: Array, others: Array, messages: Array) -> Array:
-        values = self._values(logits, own, others)
-        shift = jnp.maximum(lax.stop_gradient(self._max(values)), jnp.finfo(values.dtype).min)
-        shifted = jnp.where(self.receivers[:, None] < self.size, values - shift[self.receivers], -jnp.inf)
-        weights = jnp.exp(shifted)[..., None]
-        return divide(self._sums(weights * messages[self.senders]), self._sums(weights))
+    def attend(self, function: PairFunction, own: Array, others: Array, messages: Array) -> Array:
+        c, logits = self._values(function, own, others)
+        weights = jnp.where(self.receivers[:, None] < self.size, 1 if c is None else c, 0).astype(messages.dtype)
+        if logits is not None:
+            logits = jnp.where(weights == 0, -jnp.inf, logits)
+            shift = jnp.maximum(lax.stop_gradient(self._max(logits)), jnp.finfo(logits.dtype).min)
+            weights = weights * jnp.exp(logits - shift[self.receivers])
+        return divide(self._sums(weights[..., None] * messages[self.senders]), self._sums(weights[..., None]))
 
     def _values(self, function: PairFunction, own: PyTree, others: Array) -> Array:
         return jax.vmap(function)(take(own, self.receivers), others[self.senders], self.weights)

@@ -59,14 +59,6 @@ def map_tiles(function: Callable[[PyTree], PyTree], nodes: PyTree, size: int, me
     return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[:count], results)
 
 
-def on_all_pairs(function: Callable[[PyTree, PyTree], PyTree], targets: PyTree, sources: PyTree) -> PyTree:
-    """Evaluate a function of one target and one source. Results have shape (..., sources, targets)."""
-    # Nodes go on the last axis, the one that XLA vectorises.
-    targets, sources = jax.tree.map(lambda a: jnp.moveaxis(a, 0, -1), (targets, sources))
-    over_targets = jax.vmap(function, (-1, None), -1)
-    return jax.vmap(over_targets, (None, -1), -2)(targets, sources)
-
-
 def take(nodes: PyTree, index: Array) -> PyTree:
     return jax.tree.map(lambda array: array[index], nodes)
 

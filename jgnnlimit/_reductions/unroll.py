@@ -1,7 +1,7 @@
-"""Rewrite a function of short vectors as a function of their coordinates.
+"""Evaluate a function of two nodes on a tile of pairs, coordinate by coordinate.
 
-Mapped over a tile of pairs, `sum((x - y) ** 2)` stores a (sources, targets, dim) array and reduces it. Written
-coordinate by coordinate it is one fused loop, several times faster.
+Mapped over a tile, `sum((x - y) ** 2)` stores a (sources, targets, dim) array and reduces it. With short vectors held
+as lists of scalars it is one fused loop over contiguous targets, which is about ten times faster on a CPU.
 """
 
 import functools
@@ -10,44 +10,69 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from jgnnlimit._jaxpr import evaluate, interpret
+from jgnnlimit._pytree import PyTree
 
 _LONGEST = 32
 _REDUCERS = {"reduce_sum": jnp.add, "reduce_prod": jnp.multiply}
 _ELEMENTWISE = {
-    *("abs", "add", "convert_element_type", "cos", "div", "exp", "ge", "gt", "integer_pow", "le", "log", "logistic"),
-    *("lt", "max", "min", "mul", "neg", "pow", "select_n", "sin", "sqrt", "square", "sub", "tanh"),
+    *("abs", "add", "convert_element_type", "cos", "div", "eq", "exp", "ge", "gt", "integer_pow", "le", "log", "logistic"),
+    *("lt", "max", "min", "mul", "ne", "neg", "pow", "select_n", "sin", "sqrt", "square", "stop_gradient", "sub", "tanh"),
 }
 
 
-def unrolled(function: Callable[..., Any]) -> Callable[..., Any]:
-    def rewritten(*args: Any) -> Any:
-        closed, shapes = jax.make_jaxpr(function, return_shape=True)(*args)
-        outputs = interpret(closed, jax.tree.leaves(args), _apply)
-        return jax.tree.unflatten(jax.tree.structure(shapes), [jnp.asarray(output) for output in outputs])
+def on_all_pairs(function: Callable[[PyTree, PyTree], PyTree], targets: PyTree, sources: PyTree) -> PyTree:
+    """Evaluate function(target, source). Results have shape (..., sources, targets)."""
+    one_pair = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[1:], a.dtype), (targets, sources))
+    closed, shapes = jax.make_jaxpr(lambda *pair: function(*pair), return_shape=True)(*one_pair)
+    columns = [
+        [_columns(a) if _is_short(a.shape[1:]) else a for a in jax.tree.leaves(nodes)] for nodes in (targets, sources)
+    ]
+    over_targets = jax.vmap(lambda target, source: interpret(closed, [*target, *source], _apply), (0, None), -1)
+    outputs = jax.vmap(over_targets, (None, 0), -2)(*columns)
+    return jax.tree.unflatten(jax.tree.structure(shapes), [_joined(output) for output in outputs])
 
-    return rewritten
+
+def _is_short(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 1 and 0 < shape[0] <= _LONGEST
 
 
-def _is_short(variable: Any) -> bool:
-    return len(variable.aval.shape) == 1 and 0 < variable.aval.shape[0] <= _LONGEST
+def _columns(array: Any) -> list[Array]:
+    # The barrier stores each column, where XLA would otherwise read them with a stride inside the loop over pairs.
+    return [lax.optimization_barrier(column) for column in jnp.unstack(jnp.asarray(array), axis=-1)]
 
 
-def _coordinate(value: Any, k: int) -> Any:
-    return value[min(k, len(value) - 1)] if isinstance(value, list) or jnp.ndim(value) else value
+def _joined(value: Any) -> Any:
+    return jnp.stack(value) if isinstance(value, list) else value
 
 
 def _apply(equation: JaxprEqn, inputs: list[Any]) -> list[Any]:
-    """A short vector is held as a list of scalars for as long as the primitives allow."""
-    name, params, output = equation.primitive.name, equation.params, equation.outvars[0] if equation.outvars else None
-    if name in _ELEMENTWISE and _is_short(output):
-        coordinates = range(output.aval.shape[0])  # type: ignore[union-attr]
-        return [[equation.primitive.bind(*[_coordinate(x, k) for x in inputs], **params) for k in coordinates]]
-    if inputs and all(map(_is_short, equation.invars)):
+    name, params = equation.primitive.name, equation.params
+    shapes = [getattr(variable.aval, "shape", ()) for variable in equation.invars]
+    shape = getattr(equation.outvars[0].aval, "shape", ()) if equation.outvars else ()
+
+    def coordinates(value: Any) -> list[Any]:
+        return value if isinstance(value, list) else _columns(value) if jnp.ndim(value) else [value]
+
+    if _is_short(shape) and (name in _ELEMENTWISE or (name == "broadcast_in_dim" and shapes == [()])):
+        lanes = [lane * (shape[0] // len(lane)) for lane in map(coordinates, inputs)]
+        bind = functools.partial(equation.primitive.bind, **params)
+        return [[bind(*lane) for lane in zip(*lanes, strict=True)] if name in _ELEMENTWISE else lanes[0]]
+    if inputs and all(map(_is_short, shapes)):
         if name in _REDUCERS and params["axes"]:
-            return [functools.reduce(_REDUCERS[name], inputs[0])]
+            return [functools.reduce(_REDUCERS[name], coordinates(inputs[0]))]
         if name == "dot_general" and params["dimension_numbers"][0][0]:
-            return [functools.reduce(jnp.add, map(jnp.multiply, *inputs))]
-    return evaluate(equation, [jnp.stack(x) if isinstance(x, list) else x for x in inputs])
+            return [functools.reduce(jnp.add, map(jnp.multiply, *map(coordinates, inputs)))]
+        if name == "slice" and shape != (0,):
+            (start,), (stop,), (step,) = params["start_indices"], params["limit_indices"], params["strides"] or (1,)
+            return [coordinates(inputs[0])[start:stop:step]]
+        if name == "squeeze" and not shape:
+            return coordinates(inputs[0])
+        if name == "concatenate" and _is_short(shape):
+            return [[lane for value in inputs for lane in coordinates(value)]]
+    if name == "stack" and _is_short(shape):
+        return [inputs]
+    return evaluate(equation, [_joined(value) for value in inputs])

@@ -1,0 +1,138 @@
+"""The paper's assumptions, measured for any layer."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jgnnlimit import _checks
+from jgnnlimit._continuum import search
+from jgnnlimit._continuum.counterpart import SampleNeighborhood, draw_neighbors, on_sample, single_layer
+from jgnnlimit._continuum.limit import limit
+from jgnnlimit._continuum.needs import MAXIMA, uses
+from jgnnlimit._continuum.stages import edges_to_sample
+from jgnnlimit._graphs.distributions import Continuous
+from jgnnlimit._layers.network import MPGNN, apply_layer
+from jgnnlimit._pytree import as_pytree
+from jgnnlimit._reductions.dense import DenseEdges
+from jgnnlimit._study.result import fit_slope
+from jgnnlimit._study.run import check_sizes
+from jgnnlimit.theory._bounds import check_weighted
+
+_POINTS = 16  # Where the layer is evaluated, and the places that one neighbour is moved to.
+
+
+@dataclasses.dataclass(frozen=True)
+class Assumptions:
+    """Estimates from below, found by search, with one value for each of `sizes`.
+
+    - `bounded_differences` (D_n, Definition 6.1) and `difference_slope`, its log-log slope.
+    - `bias` (a_{n-1}, eq. 14), its `bias_error`, and `bias_slope`, which is NaN where the bias is within that error.
+    - `own_lipschitz` (μ) and `multiset_lipschitz` (λ) of Assumption 6.1.
+    - `corollary_applies`: whether D_n = o(1/√(n ln n)) and a_n → 0 look true, as Corollary 6.1.1 asks.
+    """
+
+    sizes: np.ndarray
+    bounded_differences: np.ndarray
+    difference_slope: float
+    bias: np.ndarray
+    bias_error: np.ndarray
+    bias_slope: float
+    own_lipschitz: np.ndarray
+    multiset_lipschitz: np.ndarray
+    corollary_applies: bool
+
+
+def measure_assumptions(
+    layer: Any, model: Any, signal: Any, key: Array, *, sizes: Sequence[int] = (9, 17, 33, 65), draws: int = 4096
+) -> Assumptions:
+    """Measure D_n, a_n, μ and λ of one layer on `signal`, and fit how they scale with n.
+
+    They are suprema, and a search finds them only from below. The bias is averaged over `draws` neighbourhoods; it is
+    small, so small sizes show it best. For a deeper layer, pass the limit of the layers below as the signal.
+    """
+    net, model, signal = single_layer(layer), check_weighted(model, "measure_assumptions"), as_pytree(signal, "signal")
+    ns, draws = np.array(sorted(check_sizes(sizes, model))), _checks.integer(draws, "draws", minimum=64)
+    if len(ns) < 2:
+        raise ValueError("sizes must hold at least two sizes, to fit a slope")
+    points_key, search_key, bias_key = jax.random.split(key, 3)
+    x = model.distribution.sample(points_key, _POINTS)
+    if isinstance(model.distribution, Continuous):  # Extremes are most often on the boundary.
+        units = jnp.asarray(search.cover(model.distribution.cube_dim, _POINTS, 0))
+        x = jnp.where(search.in_support(model.distribution, units)[:, None], model.distribution.place(units), x)
+    differences, own, multiset = np.array([_search(net, model, signal, x, search_key, int(n) - 1) for n in ns]).T
+    try:
+        bias, error = _bias(net, model, signal, x, bias_key, ns, draws)
+    except ValueError as cause:
+        if "has no limit" not in str(cause):
+            raise
+        bias, error = np.full(len(ns), np.inf), np.zeros(len(ns))
+    seen = np.isfinite(bias) & (bias > error)
+    bias_slope = float(fit_slope(ns[seen] - 1, bias[seen])) if seen.sum() >= 2 else np.nan
+    shrinks = not differences.any() or fit_slope(ns - 1, differences * np.sqrt(ns * np.log(ns))) < -0.05
+    applies = bool(shrinks and np.isfinite(bias).all() and not bias_slope > -0.05)
+    slope = float(fit_slope(ns - 1, differences))
+    return Assumptions(ns, differences, slope, bias, error, bias_slope, own, multiset, applies)
+
+
+@functools.partial(jax.jit, static_argnames="count")
+def _search(net: MPGNN, model: Any, signal: Any, x: Array, key: Array, count: int) -> Array:
+    """D_n, μ and λ over neighbourhoods that sit at one of the points x, at two of them, or at random ones."""
+    features = _checks.on_rows(signal, x, "signal")
+    edges = edges_to_sample(model, x, x, jnp.zeros((len(x), 2), "uint32"))
+    weights = jax.vmap(jax.vmap(edges.pair, (None, 0)), (0, None))(edges.targets, edges.sources)[0]
+    everywhere = jnp.arange(len(x))[:, None]
+    scattered = jax.random.randint(key, (len(x), count), 0, len(x))
+    halves = jnp.where(jnp.arange(count) % 2, everywhere, scattered[:, :1])
+    crowds = jnp.concatenate([jnp.broadcast_to(everywhere, scattered.shape), halves, scattered])
+
+    def F(own: Array, others: Array, weights: Array) -> Array:
+        return apply_layer(net, 0, SampleNeighborhood(DenseEdges(weights, jnp.ones(weights.shape, bool)), own, others))
+
+    def measure(crowd: Array) -> Array:
+        def with_last_at(place: Array) -> Array:
+            return F(features, features[crowd.at[-1].set(place)], weights[:, crowd.at[-1].set(place)])
+
+        def at_point(own: Array, weights: Array) -> Array:
+            jacobians = jax.jacrev(lambda u, z, w: F(u[None], z, w[None])[0], (0, 1, 2))(own, features[crowd], weights)
+            by_own, by_features, by_weights = map(jnp.abs, jacobians)
+            # Each neighbour may spend its distance ‖Δz‖∞ + |Δw| on its features or on its weight.
+            return jnp.stack([by_own.sum(1).max(), jnp.maximum(by_features.sum(2), by_weights).sum(1).max()])
+
+        difference = jnp.ptp(jax.vmap(with_last_at)(everywhere[:, 0]), 0).max()
+        return jnp.append(difference, jax.vmap(at_point)(features, weights[:, crowd]).max(0))
+
+    return lax.map(measure, crowds).max(0)
+
+
+def _bias(net: MPGNN, model: Any, signal: Any, x: Array, key: Array, ns: np.ndarray, draws: int) -> tuple[Any, Any]:
+    lim = limit(net, model, signal)
+    exact, own_error = np.asarray(lim(x), float), float(lim.error(x))
+    smooth = not uses(lim._needs, MAXIMA | {"apply"})
+    bias, error = [], []
+    for n in ns:
+        # The mean of all draws is as noisy as one neighbourhood that holds them all, and with nearly the same noise.
+        # Subtracting that neighbourhood's output leaves the bias of n - 1 neighbours less its own, far smaller, one.
+        means, pooled = (np.asarray(a, float) for a in _grouped(net, model, signal, x, key, int(n) - 1, draws // 16))
+        gaps = (means - pooled) / (1 - 1 / (draws // 16)) if smooth else means - exact
+        bias.append(np.abs(gaps.mean(0)).max())
+        error.append(4 * gaps.std(0, ddof=1).max() / np.sqrt(len(gaps)) + own_error)
+    return np.array(bias), np.array(error)
+
+
+@functools.partial(jax.jit, static_argnames=("count", "group"))
+def _grouped(net: MPGNN, model: Any, signal: Any, x: Array, key: Array, count: int, group: int) -> tuple[Array, Array]:
+    """For 16 groups of neighbourhoods: the mean output, and the output on their union."""
+    own = _checks.on_rows(signal, x, "signal")
+
+    def one(key: Array) -> tuple[Array, Array]:
+        union = draw_neighbors(model, signal, key, group * count)
+        parts = jax.tree.map(lambda a: a.reshape(group, count, -1), union)
+        return jax.vmap(lambda part: on_sample(net, model, x, own, part))(parts).mean(0), on_sample(net, model, x, own, union)
+
+    return lax.map(one, jax.random.split(key, 16))

@@ -1,0 +1,161 @@
+"""Interval arithmetic on traced functions, with Lipschitz bounds carried channel by channel.
+
+Only continuous primitives have rules, so whatever this returns is proved, up to the rounding of float64.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import JaxprEqn
+from scipy.special import expit
+
+from jgnnlimit._jaxpr import evaluate, interpret
+
+
+class Interval(NamedTuple):
+    """Two arrays lie in [low, high], and differ by at most `gap`."""
+
+    low: np.ndarray
+    high: np.ndarray
+    gap: np.ndarray
+
+    @property
+    def size(self) -> np.ndarray:
+        return np.maximum(np.abs(self.low), np.abs(self.high))
+
+    @property
+    def least(self) -> np.ndarray:
+        """The smallest absolute value."""
+        return np.maximum(np.maximum(self.low, -self.high), 0)
+
+
+class Unsupported(Exception):
+    """A function uses a primitive that has no rule."""
+
+
+def enclose(function: Callable[..., Any], *inputs: Interval) -> Interval:
+    """Enclose a function's output over the given inputs."""
+    closed = jax.make_jaxpr(lambda *args: function(*args))(*[np.zeros(np.shape(x.low)) for x in inputs])
+    with np.errstate(all="ignore"):
+        return _lift(interpret(closed, inputs, _apply)[0])
+
+
+def times(a: Any, b: Any) -> np.ndarray:
+    """A product in which 0 · inf is 0: an unbounded factor is still finite."""
+    with np.errstate(invalid="ignore"):
+        return np.where((a == 0) | (b == 0), 0.0, np.multiply(a, b))
+
+
+def _lift(value: Any) -> Interval:
+    if isinstance(value, Interval):
+        return value
+    array = np.asarray(value, float)
+    return Interval(array, array, np.zeros_like(array))
+
+
+def multiply(a: Interval, b: Interval) -> Interval:
+    corners = np.array([times(x, y) for x in (a.low, a.high) for y in (b.low, b.high)])
+    return Interval(corners.min(0), corners.max(0), times(a.gap, b.size) + times(a.size, b.gap))
+
+
+def _add(a: Interval, b: Interval) -> Interval:
+    return Interval(a.low + b.low, a.high + b.high, a.gap + b.gap)
+
+
+def _negate(a: Interval) -> Interval:
+    return Interval(-a.high, -a.low, a.gap)
+
+
+def _increasing(function: Callable[..., Any], slope: Callable[[Interval], Any]) -> Callable[[Interval], Interval]:
+    return lambda a: Interval(function(a.low), function(a.high), times(slope(a), a.gap))
+
+
+def _absolute(a: Interval) -> Interval:
+    return Interval(a.least, a.size, a.gap)
+
+
+def _reciprocal(a: Interval) -> Interval:
+    if (a.least == 0).any():
+        raise Unsupported("a division by something that may be 0")
+    return Interval(1 / a.high, 1 / a.low, a.gap / a.least**2)
+
+
+def _power(a: Interval, y: int) -> Interval:
+    if y < 0:
+        return _reciprocal(_power(a, -y))
+    return _increasing(lambda x: x**y, lambda a: y * a.size ** max(y - 1, 0))(a if y % 2 else _absolute(a))
+
+
+def _sine(a: Interval) -> Interval:
+    def reaches(phase: float) -> np.ndarray:
+        return np.ceil((a.low - phase) / (2 * np.pi)) <= np.floor((a.high - phase) / (2 * np.pi))
+
+    ends = np.sin([a.low, a.high])
+    return Interval(np.where(reaches(-np.pi / 2), -1, ends.min(0)), np.where(reaches(np.pi / 2), 1, ends.max(0)), a.gap)
+
+
+def _maximum(a: Interval, b: Interval) -> Interval:
+    gap = np.maximum(np.where(a.high < b.low, 0, a.gap), np.where(b.high < a.low, 0, b.gap))
+    return Interval(np.maximum(a.low, b.low), np.maximum(a.high, b.high), gap)
+
+
+def _dot(a: Interval, b: Interval, dimension_numbers: Any) -> Interval:
+    (left, right), (batch, _) = dimension_numbers
+    if batch or len(left) != 1:
+        raise Unsupported("a batched matrix product")
+    a = Interval(*(np.moveaxis(x, left[0], 0)[(..., *[None] * (b.low.ndim - 1))] for x in a))
+    b = Interval(*(np.moveaxis(x, right[0], 0)[(slice(None), *[None] * (a.low.ndim - x.ndim))] for x in b))
+    return Interval(*(x.sum(0) for x in multiply(a, b)))
+
+
+_RULES: dict[str, Callable[..., Interval]] = {
+    "abs": _absolute,
+    "add": _add,
+    "cos": lambda a: _sine(_add(a, _lift(np.pi / 2))),
+    "div": lambda a, b: multiply(a, _reciprocal(b)),
+    "exp": _increasing(np.exp, lambda a: np.exp(a.high)),
+    "log": _increasing(np.log, lambda a: 1 / a.low),
+    "logistic": _increasing(expit, lambda a: expit(a.least) * expit(-a.least)),
+    "max": _maximum,
+    "min": lambda a, b: _negate(_maximum(_negate(a), _negate(b))),
+    "mul": multiply,
+    "neg": _negate,
+    "sin": _sine,
+    "sqrt": _increasing(np.sqrt, lambda a: 0.5 / np.sqrt(a.low)),
+    "square": lambda a: _power(a, 2),
+    "sub": lambda a, b: _add(a, _negate(b)),
+    "tanh": _increasing(np.tanh, lambda a: 1 / np.cosh(a.least) ** 2),
+}
+_MOVES = {"broadcast_in_dim", "concatenate", "copy", "reshape", "rev", "slice", "squeeze", "stack", "transpose", "unstack"}
+
+
+def _apply(equation: JaxprEqn, inputs: list[Any]) -> list[Any]:
+    name, params = equation.primitive.name, equation.params
+    if not any(isinstance(x, Interval) for x in inputs):
+        return evaluate(equation, inputs)
+    if name == "custom_jvp_call":
+        return interpret(params["call_jaxpr"], inputs, _apply)
+    args = [_lift(x) for x in inputs]
+    if name in _MOVES:  # Moving the entries' numbers keeps the bounds in float64.
+        sizes = np.cumsum([0, *(x.low.size for x in args)])
+        numbers = [np.arange(sizes[k], sizes[k + 1], dtype="int32").reshape(x.low.shape) for k, x in enumerate(args)]
+        moved = equation.primitive.bind(*numbers, **params)
+        flat = [np.concatenate([np.ravel(x) for x in bound]) for bound in zip(*args, strict=True)]
+        return [Interval(*(x[np.asarray(m)] for x in flat)) for m in (moved if isinstance(moved, list | tuple) else [moved])]
+    if name == "convert_element_type" and params["new_dtype"] in (np.float32, np.float64):
+        out = args[0]
+    elif name == "dot_general":
+        out = _dot(args[0], args[1], params["dimension_numbers"])
+    elif name == "reduce_sum":
+        out = Interval(*(x.sum(tuple(params["axes"])) for x in args[0]))
+    elif name == "integer_pow":
+        out = _power(args[0], params["y"])
+    elif name in _RULES:
+        out = _RULES[name](*args)
+    else:
+        raise Unsupported(f"the operation '{name}'")
+    if np.isnan(out).any():
+        raise Unsupported(f"'{name}' where it may be undefined")
+    return [Interval(*(np.broadcast_to(x, equation.outvars[0].aval.shape) for x in out))]  # type: ignore[attr-defined]

@@ -1,0 +1,94 @@
+"""The law of the MAE at any n, from the derivative of the limit with respect to the measure."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jgnnlimit import _checks
+from jgnnlimit._continuum import search
+from jgnnlimit._continuum.build import build
+from jgnnlimit._continuum.limit import Limit
+from jgnnlimit._continuum.needs import MAXIMA, uses
+from jgnnlimit._continuum.plan import Plan
+from jgnnlimit._continuum.rules import GaussLegendre, Nodes, Rule, Sobol, default_rule, needed_order, placed
+from jgnnlimit._graphs.distributions import Continuous, Discrete
+from jgnnlimit._reductions.tiles import map_tiles, nan_max
+from jgnnlimit.theory._bounds import weighted_model
+
+_GRAPHS = 8  # Sets of n latent points that the draws share.
+MOST_POINTS = 1 << 20
+
+
+def predict_mae(lim: Limit, key: Array, n: int, *, draws: int = 1000, rule: Rule | None = None) -> Array:
+    """Draws from the predicted law of the MAE on graphs of n nodes, for a network made of means. No graph is built.
+
+    √n (z_i - f_L(X_i)) is close to a Gaussian field, whose covariance comes from differentiating the limit in the
+    masses of `rule`; by default that is a small rule, as a few digits suffice. The result is an estimate, not a bound,
+    and is differentiable in the weights.
+    """
+    model = weighted_model(lim, "predict_mae")
+    n, draws = _checks.integer(n, "n", minimum=2), _checks.integer(draws, "draws", minimum=1)
+    if uses(lim._needs, MAXIMA | {"apply"}):
+        raise ValueError(
+            "predict_mae serves layers made of means. A maximum depends only on the support of P, and a general "
+            "Aggregation has no derivative in the measure, so no such law exists; use convergence_study's fitted slope"
+        )
+    rule = _small_rule(model) if rule is None else rule
+    nodes = placed(rule.nodes(model.distribution), model.distribution, rule.on_cube)
+    peaks = _peaks(lim.net, model, lim.signal, lim._needs, nodes, key, min(n, MOST_POINTS), draws)
+    return peaks / float(n) ** 0.5
+
+
+def _small_rule(model: Any) -> Rule:
+    distribution, rule = model.distribution, default_rule(model.kernel, model.distribution, kinks=False)
+    if not isinstance(distribution, Continuous):
+        return rule.scaled(1 / 16, distribution)
+    dim, needed = distribution.cube_dim, needed_order(model.kernel, distribution)
+    if needed is None or needed > 8 and needed**dim > 4096:
+        return rule.scaled(1 / 16 if needed is None else 1 / 4, distribution)
+    order = max(needed, min(round(220 ** (1 / dim)), 64))
+    return GaussLegendre(order) if order**dim <= 1024 or needed > 8 else Sobol(512)
+
+
+@functools.partial(jax.jit, static_argnames=("n", "draws"))
+def _peaks(net: Any, model: Any, signal: Any, needs: Any, nodes: Nodes, key: Array, n: int, draws: int) -> Array:
+    (points, masses), (noise_key, points_key) = nodes, jax.random.split(key)
+    kept = 512 if len(points) <= 256 else 1024 if len(points) <= 1024 else 4096  # A finer rule means a rougher field.
+    graphs = lax.map(lambda key: _outermost(model, key, n, kept), jax.random.split(points_key, _GRAPHS))
+    graphs = lax.stop_gradient(graphs)
+    # The empirical masses fluctuate with covariance diag(p) - p pᵀ. `build` scales masses to sum to 1, which gives - p pᵀ.
+    noise = jax.random.normal(noise_key, (_GRAPHS, -(-draws // _GRAPHS), len(masses)), masses.dtype)
+    roots = jnp.where(masses > 0, jnp.sqrt(jnp.where(masses > 0, masses, 1)), 0)
+
+    def on_graph(x: Array, noise: Array) -> Array:
+        def limit_at(masses: Array) -> Array:
+            return build(net, model, signal, needs, Plan(), Nodes(points, masses), False).features(len(needs), x)
+
+        def peak(noise: Array) -> Array:
+            return nan_max(jnp.abs(jax.jvp(limit_at, (masses,), (roots * noise,))[1]))
+
+        return lax.map(jax.checkpoint(peak), noise, batch_size=min(len(noise), 25))
+
+    return lax.map(lambda both: on_graph(*both), (graphs, noise)).T.ravel()[:draws]
+
+
+def _outermost(model: Any, key: Array, n: int, kept: int) -> Array:
+    """n latent points, thinned to those nearest to a cover of the support: a smooth field peaks near one of them."""
+    distribution = model.distribution
+    points = distribution.sample(key, n)
+    if n <= kept:
+        return points
+    if isinstance(distribution, Continuous):
+        anchors = distribution.place(jnp.asarray(search.cover(distribution.cube_dim, kept, 0)))
+    elif isinstance(distribution, Discrete) and len(distribution.points) <= kept:
+        anchors = distribution.points
+    else:
+        anchors = jnp.concatenate([points[: kept // 2], 2 * points[kept // 2 : kept] - points.mean(0)])
+
+    def nearest(part: Array) -> Array:
+        return jnp.argmin(sum((a[:, None] - p) ** 2 for a, p in zip(part.T, points.T, strict=True)), 1)
+
+    return points[map_tiles(nearest, anchors, 8)]
