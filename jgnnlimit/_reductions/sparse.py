@@ -14,7 +14,8 @@ def segment_sums(values: Array, segments: Array, count: int) -> Array:
     first = jax.ops.segment_sum(values, segments, count)
     sizes = jax.ops.segment_sum(jnp.ones(len(values), "int32"), segments, count).reshape(-1, *[1] * (values.ndim - 1))
     share = lax.stop_gradient(first / jnp.maximum(sizes, 1))
-    return jax.ops.segment_sum(values - share[segments], segments, count) + share * sizes
+    # The barrier stops XLA from adding the small residuals, one by one, to the large total.
+    return lax.optimization_barrier(jax.ops.segment_sum(values - share[segments], segments, count)) + share * sizes
 
 
 def segment_winners(values: Array, segments: Array, count: int) -> Array:

@@ -1,0 +1,142 @@
+"""Every kind of layer, each with a plain NumPy implementation, and helpers that several test files share."""
+
+import os
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.flatten_util import ravel_pytree
+
+import jgnnlimit as jg
+
+FOUR = ("conv", "normalized", "attention", "max")
+KINDS = (*FOUR, "gat", "gatv2", "symmetric", "power", "moment", "sage", "edge_max", "median")
+
+
+def identity(z):
+    return z
+
+
+def gaussian_model(dim, scale=1.0, **options):
+    return jg.RandomGraphModel(jg.GaussianKernel(scale), jg.Uniform(dim), **options)
+
+
+def user_kernel(x, y):
+    return jnp.exp(-jnp.sum((x - y) ** 2))
+
+
+def gram(x, y, scale=1.0):
+    return np.exp(-sum((np.asarray(x)[:, k, None] - np.asarray(y)[:, k]) ** 2 for k in range(x.shape[1])) / scale**2)
+
+
+def c(own, other, w):
+    return w * jnp.exp(jnp.tanh(own[0] - 2 * other[-1])) + 0.1
+
+
+class EdgeMax(jg.Layer):
+    def __init__(self, psi):
+        self.psi = psi
+
+    def aggregate(self, neighbors):
+        return neighbors.pair_max(lambda own, other, w: w * self.psi(other - own / 2))
+
+
+def median(psi, own, others, weights, mask):
+    return jnp.nanmedian(jnp.where(mask[:, None], weights[:, None] * psi(others), jnp.nan), 0)
+
+
+def make_layer(kind, fan_in, fan_out, seed=0):
+    rngs = nnx.Rngs(seed)
+    psi = jg.MLP((fan_in, fan_out), rngs=rngs)
+    return {
+        "conv": lambda: jg.Conv(psi),
+        "normalized": lambda: jg.NormalizedConv(psi),
+        "attention": lambda: jg.Attention(psi, c),
+        "max": lambda: jg.MaxConv(psi),
+        "gat": lambda: jg.Attention(psi, logits=jg.GATScore(fan_in, heads=2 - fan_out % 2, rngs=rngs)),
+        "gatv2": lambda: jg.Attention(psi, logits=jg.GATv2Score(fan_in, hidden=2, heads=2 - fan_out % 2, rngs=rngs)),
+        "symmetric": lambda: jg.SymmetricConv(psi),
+        "power": lambda: jg.PowerMean(psi, power=3),
+        "moment": lambda: jg.CentralMoment(psi, order=3),
+        "sage": lambda: jg.Update(jg.Conv(psi), own=jg.MLP((fan_in, fan_out), rngs=rngs), activation=jnp.sin),
+        "edge_max": lambda: EdgeMax(psi),
+        "median": lambda: jg.Aggregation(jax.tree_util.Partial(median, psi)),
+    }[kind]()
+
+
+def make_net(kinds, dim, width=2, seed=0):
+    return jg.MPGNN([make_layer(kind, width if k else dim, width, 10 * seed + k) for k, kind in enumerate(kinds)])
+
+
+def _mlp(module, z):
+    return np.tanh(z @ np.asarray(module.weights[0][...]) + np.asarray(module.biases[0][...]))
+
+
+def _ratio(top, bottom):
+    return top / np.where(bottom == 0, 1, bottom)
+
+
+def numpy_layer(kind, layer, w, mass, z):
+    """One layer on a square matrix of weights. mass[i, j] is how much j counts at i, and 0 where it is no neighbour."""
+    if kind == "sage":
+        return np.sin(_mlp(layer.own, z) + numpy_layer("conv", layer.layer, w, mass, z))
+    g = _mlp(layer.F.args[0] if kind == "median" else layer.psi, z)
+    a, neighbor = (w * mass)[:, :, None], (mass > 0)[:, :, None]
+    if kind == "conv":
+        return _ratio((a * g).sum(1), mass.sum(1, keepdims=True))
+    if kind == "symmetric":
+        return _ratio(a * g, np.sqrt(a.sum(1, keepdims=True) * a.sum(1))).sum(1)
+    if kind in ("max", "edge_max"):
+        offers = w[:, :, None] * (g if kind == "max" else _mlp(layer.psi, z[None] - z[:, None] / 2))
+        return np.where(neighbor.any(1), np.where(neighbor, offers, -np.inf).max(1), 0)
+    if kind == "median":
+        return np.ma.median(np.ma.masked_where(~neighbor | np.zeros_like(g, bool), w[:, :, None] * g), 1).filled(0)
+    if kind == "attention":
+        a = ((w * np.exp(np.tanh(z[:, :1] - 2 * z[:, -1])) + 0.1) * mass)[:, :, None]
+    if kind in ("gat", "gatv2"):
+        score = layer.logits
+        logits = (z @ np.asarray(score.own[...]))[:, None] + z @ np.asarray(score.other[...])
+        logits = logits + np.asarray(score.bias[...]) if kind == "gatv2" else logits
+        logits = np.where(logits > 0, logits, 0.2 * logits)
+        if kind == "gatv2":
+            logits = (logits.reshape(*w.shape, *score.mix.shape) * np.asarray(score.mix[...])).sum(-1)
+        a = a * np.repeat(np.exp(logits), g.shape[1] // logits.shape[2], 2)
+    p = _ratio(a, a.sum(1, keepdims=True))
+    if kind == "power":
+        return (p * np.abs(g) ** 3).sum(1) ** (1 / 3)
+    mean = (p * g).sum(1)
+    return (p * (g - mean[:, None]) ** 3).sum(1) if kind == "moment" else mean
+
+
+def numpy_net(kinds, net, w, mass, z):
+    for kind, layer in zip(kinds, net.layers, strict=True):
+        z = numpy_layer(kind, layer, np.asarray(w), np.asarray(mass, float), np.asarray(z))
+    return z
+
+
+def assert_gradient_matches_differences(function, arguments, *, step=1e-6, rtol=1e-5):
+    """Compare the gradient with central differences along a random direction in each of `arguments`, a dictionary."""
+    flat, rebuild = ravel_pytree(arguments)
+    value_and_grad = jax.jit(jax.value_and_grad(lambda flat: function(**rebuild(flat))))
+    gradient, rng = value_and_grad(flat)[1], np.random.default_rng(0)
+    for name in arguments:
+        chosen = {k: jax.tree.map(lambda a, on=k == name: np.full(np.shape(a), on), v) for k, v in arguments.items()}
+        direction = rng.normal(size=len(flat)) * ravel_pytree(chosen)[0]
+        above, below = (value_and_grad(flat + sign * step * direction)[0] for sign in (1, -1))
+        assert above != below, name
+        np.testing.assert_allclose(gradient @ direction, (above - below) / (2 * step), rtol, 1e-9, err_msg=name)
+
+
+def python(*arguments, cwd=None, **variables):
+    """Start another interpreter."""
+    command, pipe = [sys.executable, *map(str, arguments)], subprocess.PIPE
+    return subprocess.Popen(command, cwd=cwd, env=os.environ | variables, stdout=pipe, stderr=pipe, text=True)
+
+
+def finish(process):
+    out, err = process.communicate(timeout=900)
+    assert process.returncode == 0, err[-3000:]
+    return out

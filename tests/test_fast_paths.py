@@ -1,0 +1,132 @@
+"""The linear-time paths and the GPU kernel give what tiles give."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import FOUR, gaussian_model, gram, identity, make_net
+
+import jgnnlimit as jg
+from jgnnlimit._reductions import gpu, latent
+
+N = 4200  # Just large enough for the low-rank path and the GPU kernel.
+
+
+def inputs(dim, width=2, dtype="float64"):
+    rng = np.random.default_rng(0)
+    return rng.random((N, dim), dtype), rng.standard_normal((N, width), dtype)
+
+
+def run(layer, x, z, scale=1.0, **options):
+    return layer(identity)(jg.LatentGraph(jg.GaussianKernel(scale), x, **options), z)
+
+
+@pytest.fixture
+def without_tiles(monkeypatch):
+    """Make the quadratic path return NaN, which shows where it is taken."""
+    jax.clear_caches()
+    monkeypatch.setattr(latent.KernelEdges, "_quadratic_sums", lambda self, m: jnp.nan * m[self.targets[1]])
+    yield
+    jax.clear_caches()
+
+
+@pytest.mark.usefixtures("without_tiles")
+@pytest.mark.parametrize(("dim", "scale", "dtype"), [(1, 0.1, "float64"), (2, 1.0, "float64"), (3, 1.0, "float32")])
+@pytest.mark.parametrize("self_loops", [False, True])
+def test_low_rank_is_exact_to_rounding(dim, scale, dtype, self_loops):
+    x, z = inputs(dim, dtype=dtype)
+    w = gram(x.astype(float), x.astype(float), scale) - np.eye(N) * (not self_loops)
+    out = run(jg.NormalizedConv, x, z + 1, scale, self_loops=self_loops)
+    assert out.dtype == dtype
+    np.testing.assert_allclose(out, w @ (z + 1) / w.sum(1, keepdims=True), rtol=0, atol=100 * np.finfo(dtype).eps)
+
+
+@pytest.mark.usefixtures("without_tiles")
+def test_low_rank_gives_way_to_tiles():
+    x, z = inputs(1)
+    lonely = np.append(x[1:] / 10, [[1.0]], 0)
+    assert np.isfinite(run(jg.NormalizedConv, x, z, 0.1)).all()
+    for points, options in (lonely, {}), (3 * x, {}), (x, {"quadratic": True}), (inputs(4)[0], {}):
+        assert np.isnan(run(jg.NormalizedConv, points, z, 0.1, **options)).all()
+
+
+def test_low_rank_gradients_and_fallback_equal_tiles():
+    def loss(x, z, quadratic):
+        return jnp.sum(run(jg.SymmetricConv, x, z, quadratic=quadratic) ** 2)
+
+    x, z = inputs(2)
+    fast, slow = (jax.jit(jax.value_and_grad(functools.partial(loss, quadratic=q), (0, 1))) for q in (False, True))
+    for points in x, 4 * x:
+        for a, b in zip(jax.tree.leaves(fast(points, z)), jax.tree.leaves(slow(points, z)), strict=True):
+            np.testing.assert_allclose(a, b, rtol=0, atol=1e-10 * np.abs(b).max())
+
+
+@pytest.mark.usefixtures("without_tiles")
+def test_the_limit_takes_the_low_rank_path_too():
+    lim = jg.limit(jg.NormalizedConv(identity), gaussian_model(2), identity)
+    x = np.random.default_rng(0).random((20000, 2))
+    np.testing.assert_allclose(lim(x) + lim(1 - x), 1, atol=1e-12)
+
+
+@pytest.mark.parametrize("kind", ["normalized", "max"])
+@pytest.mark.parametrize("self_loops", [False, True])
+def test_blocks_equal_tiles_for_any_features(kind, self_loops):
+    net, table = make_net([kind], 2), np.array([[0.9, 0, 0.2], [0, 0.5, 1], [0.2, 1, 0]])
+    model = jg.block_model(table, [10, 5, 1], self_loops=self_loops)
+    both = jax.jit(jax.value_and_grad(lambda z, graph: jnp.sum(jnp.arange(12)[:, None] * net(graph, z))))
+    for seed in range(20):  # Some of these graphs have an empty block, or a block of one node.
+        graph, z = model.sample(jax.random.key(seed), 12), np.random.default_rng(seed).normal(size=(12, 2))
+        for a, b in zip(both(z, graph), both(z, graph.to_dense()), strict=True):
+            np.testing.assert_allclose(a, b, atol=1e-12)
+
+
+@pytest.mark.parametrize("kind", FOUR)
+def test_the_mae_of_a_million_node_block_model(kind):
+    model = jg.block_model([[0.9, 0.2], [0.2, 0.6]])
+    lim = jg.limit(make_net([kind] * 2, 1), model, identity)
+    assert jg.mae(lim, model.sample(jax.random.key(0), 10**6)) < (1e-15 if kind == "max" else 5e-3)
+
+
+@pytest.mark.usefixtures("float32")
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_lowering(platform, monkeypatch):
+    jax.clear_caches()
+    monkeypatch.setattr(gpu, "available", lambda: platform == "cuda")
+    net, model = make_net(FOUR, 3), gaussian_model(3, quadratic=True)
+    program = jax.vmap(jax.value_and_grad(lambda net, g: net(g, g.latents).sum()), (None, 0))
+
+    def sample_and_run(keys):
+        return jax.tree.leaves(program(net, jax.vmap(lambda key: model.sample(key, N))(keys)))
+
+    allowed = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
+    export = jax.export.export(jax.jit(sample_and_run), platforms=[platform], disabled_checks=allowed)
+    assert ("mosaic_gpu" in export(jax.random.split(jax.random.key(0))).mlir_module()) == (platform == "cuda")
+    jax.clear_caches()
+
+
+@pytest.mark.skipif(not gpu.available(), reason="needs a Hopper GPU")
+@pytest.mark.usefixtures("float32")
+@pytest.mark.parametrize("layer", [jg.Conv, jg.MaxConv])
+@pytest.mark.parametrize(
+    ("kernel", "dim", "width", "self_loops", "count"),
+    [(jg.GaussianKernel(0.5), 3, 2, False, N), (jg.LaplaceKernel(), 5, 19, True, 3001), (jg.GaussianKernel(), 1, 5, False, 7)],
+)
+def test_gpu_kernel_equals_tiles(layer, kernel, dim, width, self_loops, count):
+    def loss(z, x, kernel):
+        graph = jg.LatentGraph(kernel, x, self_loops=self_loops, quadratic=True).replace(_count=jnp.int32(count))
+        out = layer(identity)(graph, z)[:count]
+        return jnp.sum(out**2), out
+
+    x, z = inputs(dim, width, "float32")
+    batch = jnp.stack([z, -jnp.abs(z)]), jnp.stack([x, x[::-1]])
+    fused, tiled = (
+        jax.jit(jax.vmap(jax.grad(functools.partial(loss, kernel=k), (0, 1), has_aux=True)))
+        for k in (kernel, lambda x, y: kernel(x, y))
+    )
+    assert "mosaic_gpu" in fused.lower(*batch).as_text()
+    (gradients, out), (expected_gradients, expected) = fused(*batch), tiled(*batch)
+    np.testing.assert_allclose(out, expected, rtol=0, atol=3e-6 * np.abs(expected).max())
+    for a, b in zip(gradients, expected_gradients, strict=True):  # A near-tie may move a few entries.
+        assert np.abs(a - b).sum() < 1e-3 * np.abs(b).sum()
