@@ -1,0 +1,71 @@
+"""Bad input fails at once, with a message that names the cause."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import gaussian_model, identity, make_layer
+
+import jgnnlimit as jg
+
+KEY, MODEL, CONV = jax.random.key(0), gaussian_model(2), jg.Conv(identity)
+ONES, Z = np.ones((3, 3)), np.arange(6.0).reshape(3, 2)
+
+
+def study(lim=None, key=KEY, **options):
+    lim = lim or jg.limit(CONV, MODEL, identity, resolution=-4)
+    return jg.convergence_study(lim, key, **{"sizes": [8], "repeats": 1} | options)
+
+
+CASES = {
+    "n must be at least 2": lambda: MODEL.sample(KEY, 1),
+    "n must be an integer": lambda: MODEL.sample(KEY, 1e3),
+    "n sets a shape": lambda: jax.jit(MODEL.sample)(KEY, 5),
+    "scale must be positive": lambda: jg.GaussianKernel(0),
+    "dim must be at least 1": lambda: jg.Uniform(0),
+    "low < high": lambda: jg.Box([0, 1], [1, 1]),
+    "masses must be finite, non-negative": lambda: jg.Discrete(Z, [1, -1, 1]),
+    r"masses must have shape \(3,\)": lambda: jg.Discrete(Z, [1, 1]),
+    r"points must have shape \(atoms, dim\)": lambda: jg.Discrete([1, 2]),
+    r"density must lie in \[0, bound\]": lambda: jg.Density(jg.Uniform(1), lambda x: 2 * x[0], bound=1),
+    "distribution must sample an array of shape": lambda: jg.RandomGraphModel(MODEL.kernel, lambda key, n: jnp.ones(n)),
+    "kernel must return a scalar": lambda: jg.RandomGraphModel(lambda x, y: x * y, jg.Uniform(2)),
+    "kernel's values must be symmetric": lambda: jg.RandomGraphModel(lambda x, y: x[0], jg.Uniform(2)),
+    r"kernel's values must lie in \[0, 1\]": lambda: jg.RandomGraphModel(jnp.dot, jg.Uniform(5)),
+    "sparsity must lie in": lambda: jg.Bernoulli(2),
+    "connectivity must be symmetric": lambda: jg.block_model([[1, 0], [1, 1]]),
+    r"weights must have shape \(n, n\)": lambda: jg.DenseGraph(Z),
+    "weights must be symmetric": lambda: jg.DenseGraph(np.triu(ONES)),
+    "mask must have the shape": lambda: jg.DenseGraph(ONES, mask=Z),
+    "stores no matrix": lambda: MODEL.sample(KEY, 10**6).to_dense(),
+    "permutation must hold each": lambda: jg.DenseGraph(ONES).relabel([0, 0, 1]),
+    "features must have 3 rows": lambda: CONV(jg.DenseGraph(ONES), Z[:2]),
+    "features must be finite, but row 1": lambda: CONV(jg.DenseGraph(ONES), [[0], [np.nan], [0]]),
+    "widths do not chain": lambda: jg.MPGNN([make_layer("conv", 2, 3), make_layer("max", 4, 1)]),
+    r"layers\[0\]: psi cannot take a vector of width 2": lambda: jg.limit(make_layer("conv", 3, 1), MODEL, identity),
+    "psi must return one vector": lambda: jg.Conv(jnp.sum)(jg.DenseGraph(ONES), Z),
+    "psi must be a function": lambda: jg.Conv(3),
+    "exactly one of c and logits": lambda: jg.Attention(identity),
+    "c must be positive": lambda: jg.Attention(identity, lambda u, v, w: u[0] - v[0])(jg.DenseGraph(ONES), Z),
+    "F needs a `mask`": lambda: jg.Aggregation(lambda z, others, w: z)(jg.DenseGraph(ONES, mask=ONES), Z),
+    "signal must return one vector": lambda: jg.limit(CONV, MODEL, jnp.sum),
+    "use Sobol": lambda: jg.limit(CONV, gaussian_model(20), identity, rule=jg.GaussLegendre(8)),
+    r"x must have shape \(..., 2\)": lambda: jg.limit(CONV, MODEL, identity, resolution=-4)(ONES),
+    "must carry its latents": lambda: jg.mae(jg.limit(CONV, MODEL, identity, resolution=-4), jg.DenseGraph(ONES)),
+    "sizes must be distinct": lambda: study(sizes=[8, 8]),
+    "at most 2\\^24": lambda: study(sizes=[10**9]),
+    "repeats must be at least 1": lambda: study(repeats=0),
+    "key must be one key": lambda: study(key=0),
+    "a readout is": lambda: study(readout="sum"),
+    "NaN or inf": lambda: study(jg.limit(CONV, MODEL, lambda x: jnp.log(x - 0.5), resolution=-4)),
+    "finite and non-negative": lambda: jg.as_graph(-ONES),
+    "edge_index must be integers of shape": lambda: jg.as_graph(edge_index=Z),
+    "nodes are too many": lambda: jg.as_graph(edge_index=[[0, 10**12], [10**12, 0]]),
+    "no weights to train": lambda: jg.train(CONV, lambda net, key: 0.0, None, KEY, steps=1),
+}
+
+
+@pytest.mark.parametrize("message", CASES)
+def test_message(message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        CASES[message]()

@@ -1,0 +1,135 @@
+"""The proved bound on the MAE."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import gaussian_model, gram, identity, make_net, numpy_net
+
+import jgnnlimit as jg
+from jgnnlimit import theory
+from jgnnlimit.theory._intervals import Interval, enclose
+
+KEY = jax.random.key(0)
+
+
+def maes(lim, n, graphs):
+    return np.asarray(jax.lax.map(lambda key: jg.mae(lim, lim.model.sample(key, n)), jax.random.split(KEY, graphs)))
+
+
+def hard_case(kind):
+    """Models on which the concentration inequalities are nearly tight."""
+    if kind == "max":
+        return jg.limit(jg.MaxConv(identity), jg.RandomGraphModel(lambda x, y: 1.0, jg.Uniform(1)), identity)
+    rng = np.random.default_rng(0)
+    table, signs = np.triu(rng.integers(0, 2, (1024, 1024))), jnp.asarray(rng.choice([-1.0, 1.0], (1024, 1)))
+    layer = {
+        "conv": jg.Conv(jnp.ones_like),
+        "normalized": jg.NormalizedConv(identity),
+        "attention": jg.Attention(identity, lambda u, v, w: 0.9 + 0.1 * w),
+    }[kind]
+    return jg.limit(layer, jg.block_model(np.maximum(table, table.T)), lambda x: signs[x[0].astype(int)])
+
+
+@pytest.mark.parametrize("kind", ["conv", "normalized", "attention", "max"])
+def test_hard_cases_obey_the_bound_but_not_a_third_of_it(kind):
+    lim = hard_case(kind)
+    errors, bound = maes(lim, 512, 200), theory.mae_bound(lim, 512)
+    assert np.mean(errors > bound) <= 0.05 < np.mean(errors > bound / 3)
+
+
+@pytest.mark.parametrize("kind", ["conv", "normalized", "max"])
+def test_one_layer_is_within_twenty_times_the_quantile(kind):
+    lim = jg.limit(make_net([kind], 2, 4), gaussian_model(2), identity, resolution=-1)
+    assert 1 <= theory.mae_bound(lim, 512) / np.quantile(maes(lim, 512, 100), 0.95) <= 20
+
+
+def test_errors_that_double_at_each_layer():
+    # With W = 1 and ψ(z) = 2z, a bound whose stability constant is 3 times too small fails.
+    model = jg.RandomGraphModel(lambda x, y: 1.0, jg.Discrete([[-1.0], [1.0]]))
+    for layer in jg.Conv, jg.NormalizedConv:
+        deep, shallow = (jg.limit(jg.MPGNN([layer(lambda z: 2 * z)] * depth), model, identity) for depth in (6, 1))
+        step = theory.mae_bound(shallow, 512, rho=0.05 / 6)
+        assert theory.mae_bound(deep, 512) == pytest.approx(6 * 32 * step)
+        assert 6 * 32 * step / 3**5 < np.quantile(maes(deep, 512, 200), 0.95) < 6 * 32 * step
+
+
+def test_values_by_hand():
+    n, model = 10**6, gaussian_model(2)
+    t = np.sqrt(np.log(2 * n * 2 / 0.05) / (2 * (n - 1)))
+    radius = np.sqrt(np.log(n * 2 / 0.05) / ((n - 1) / 4)) / 2
+    for layer, expected in [
+        (jg.Conv(identity), t),
+        (jg.NormalizedConv(identity), t / 0.7468241328**2),
+        (jg.Attention(identity, lambda u, v, w: 1 + v[0]), 2 * t),
+        (jg.MaxConv(identity), (np.sqrt(4 / np.e) + 1) * radius),
+    ]:
+        assert theory.mae_bound(jg.limit(layer, model, identity, resolution=-5), n) == pytest.approx(expected)
+
+
+def test_attention_pays_for_the_error_in_its_weights():
+    n, model = 10**8, jg.RandomGraphModel(lambda x, y: 1.0, jg.Uniform(1))
+    net = jg.MPGNN([jg.Conv(identity), jg.Attention(identity, logits=lambda u, v, w: 3 * v[0])])
+    t = np.sqrt(np.log(2 * n * 2 / 0.05) / (2 * (n - 1)))
+    assert theory.mae_bound(jg.limit(net, model, identity, resolution=-5), n) == pytest.approx(t * (1 + 3 / 2 + np.e**3))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_mixed_networks_on_atoms(seed):
+    rng = np.random.default_rng(seed)
+    kinds, points, n = list(rng.permutation(["conv", "normalized", "gat", "gatv2", "max"])[:3]), rng.random((5, 2)), 10**9
+    net, w = make_net(kinds, 2, seed=seed), gram(points, points)
+    exact = numpy_net(kinds, net, w, np.ones((5, 5)), points)
+    counts = rng.multinomial(n, [0.2] * 5, 100)[:, None] - np.eye(5)
+    worst = max(np.abs(numpy_net(kinds, net, w, mass, points) - exact).max() for mass in counts)
+    lim = jg.limit(net, jg.RandomGraphModel(jg.GaussianKernel(), jg.Discrete(points)), identity)
+    assert 0 < worst <= theory.mae_bound(lim, n) < 0.1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        make_net(["conv"], 3, 4).layers[0].psi,
+        lambda z: jax.nn.relu(z) * jnp.sin(3 * z[::-1]) - jnp.cos(z) ** 3,
+        lambda z: jax.nn.sigmoid(z @ np.arange(-3.0, 3).reshape(3, 2)) / (1 + jnp.sum(z**2)),
+        lambda z: jnp.concatenate([jnp.log(1 + jnp.exp(z)), jnp.sqrt(2 + jnp.abs(z)), jnp.minimum(z[:1], z[1:2])]),
+    ],
+)
+def test_interval_arithmetic_encloses_samples(function):
+    rng, on_rows = np.random.default_rng(0), jax.jit(jax.vmap(lambda z: function(z)))
+    for _ in range(20):
+        low, side, gap = rng.normal(size=3), rng.exponential(size=3), 0.1 * rng.random(3)
+        first = low + side * rng.random((500, 3))
+        second = np.clip(first + gap * rng.choice([-1, 1], (500, 3)), low, low + side)
+        out, values = enclose(function, Interval(low, low + side, gap)), on_rows(first)
+        assert (out.low - 1e-12 <= values).all() and (values <= out.high + 1e-12).all()
+        assert (np.abs(values - on_rows(second)) <= out.gap + 1e-12).all()
+
+
+def test_what_is_missing_or_violated_is_named():
+    def bound(layer, model=None, n=1000, **options):
+        return theory.mae_bound(jg.limit(layer, model or gaussian_model(1), identity, resolution=-5), n, **options)
+
+    with pytest.raises(ValueError, match=r'constants\["layers\[0\].psi"\] is missing.*floor'):
+        bound(jg.Conv(jnp.floor))
+    assert bound(jg.Conv(jnp.floor), constants={"layers[0].psi": theory.Constants(low=0, high=1)}) == bound(jg.Conv(identity))
+    radius = jg.RandomGraphModel(jg.RadiusKernel(0.1), jg.Uniform(1))
+    ramp = jg.RandomGraphModel(jg.GaussianKernel(), jg.Density(jg.Uniform(1), lambda x: x[0], bound=1))
+    guess = theory.estimate_volume_retention(ramp.distribution, KEY, r0=0.5, samples=1000)
+    for arguments, options, cause in [
+        ((jg.Conv(identity), gaussian_model(1, edges=jg.Bernoulli())), {}, "not Bernoulli edges"),
+        ((jg.SymmetricConv(identity),), {}, "no proof for layers.0., a SymmetricConv"),
+        ((jg.MaxConv(identity), radius), {}, "radius kernel is not continuous"),
+        ((jg.NormalizedConv(identity), radius), {"n": 50}, "may be isolated"),
+        ((jg.MaxConv(identity), ramp), {}, "volume retention of a Density is not known"),
+        ((jg.MaxConv(identity), ramp), {"retention": guess}, "not an estimate"),
+        ((jg.Conv(identity),), {"rho": 1.5}, "rho must lie"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            bound(*arguments, **options)
+
+
+def test_required_size_inverts_the_bound():
+    lim = jg.limit(make_net(["conv", "max"], 2), gaussian_model(2), identity, resolution=-5)
+    n = theory.required_size(lim, 0.01, method="bound")
+    assert theory.mae_bound(lim, n) <= 0.01 < theory.mae_bound(lim, int(0.99 * n))

@@ -1,0 +1,61 @@
+"""The `jgnnlimit` command."""
+
+import csv
+
+import jax
+import matplotlib.image
+import numpy as np
+import pytest
+
+import jgnnlimit as jg
+from jgnnlimit._cli import main
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    jax.config.update("jax_compilation_cache_dir", "")  # Tests leave the user's cache alone.
+    return lambda command: (main(command.split()), *capsys.readouterr())
+
+
+def test_study_writes_a_table_and_a_figure_and_extends(run, tmp_path):
+    command = "study --out a --aggregations conv max --dims 1 --depth 1 --sizes 16 64 --repeats"
+    status, out, _ = run(f"{command} 3")
+    assert status == 0 and f"{jg.load_study('a/max-d1').slope:.2f} [" in out.splitlines()[2]
+    assert matplotlib.image.imread("a/convergence.png").std() > 0
+    first = (tmp_path / "a/results.csv").read_text().splitlines()
+    assert run(f"{command} 4")[0] == 0
+    second = (tmp_path / "a/results.csv").read_text().splitlines()
+    assert (len(first), len(second)) == (13, 17) and set(first) < set(second)
+    conv = [float(row["mae"]) for row in csv.DictReader(second) if row["aggregation"] == "conv"]
+    np.testing.assert_array_equal(conv, jg.load_study("a/conv-d1").mae.ravel())
+    status, _, err = run(f"{command} 4 --seed 1")
+    assert status == 1 and "seed was 0, and is now 1" in err
+    assert (tmp_path / "a/results.csv").read_text().splitlines() == second
+
+
+def test_study_accepts_what_train_wrote(run):
+    status, out, _ = run("train --out w --dim 1 --size 40 --depth 1 --scale 0.3 --steps 600 --learning-rate 0.05")
+    assert status == 0 and float(out.split(" after")[0].split()[-1]) < 0.2
+    status, out, _ = run("study --out a --weights w --sizes 32 512 --repeats 60")
+    assert status == 0 and float(out.splitlines()[1].split()[2]) == pytest.approx(-0.5, abs=0.1)
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("study --sizes 1 8", "sizes must be at least 2"),
+        ("study --dims 0", "--dims must be from 1"),
+        ("study --scale -1", "--scale must be positive"),
+        ("study --repeats 0", "--repeats must be at least 1"),
+        ("study --weights nowhere", "must be a folder that `jgnnlimit train` wrote"),
+        ("study --aggregations sum", "sum"),
+        ("study --repeats many", "many"),
+        ("study --colour red", "--colour"),
+        ("train --steps 0", "--steps must be at least 1"),
+    ],
+)
+def test_bad_flags_give_one_line_and_write_nothing(run, tmp_path, command, cause):
+    status, _, err = run(f"{command} --out a")
+    assert status != 0 and cause in err and len(err.splitlines()) == 1
+    assert not list(tmp_path.iterdir())

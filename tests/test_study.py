@@ -1,0 +1,162 @@
+"""The convergence study: its figures, its folder and its plot."""
+
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+from support import gaussian_model, identity, make_net
+
+import jgnnlimit as jg
+from jgnnlimit._study import cells
+
+KEY, SIZES = jax.random.key(3), [16, 64, 256]
+SAMPLE = Path(__file__).parent / "data" / "study-1"
+
+
+def conv_limit(seed=0, signal=identity, **options):
+    return jg.limit(make_net(["conv"], 2, seed=seed), gaussian_model(2), signal, **{"resolution": -2} | options)
+
+
+@pytest.fixture(scope="module")
+def lim():
+    return conv_limit()
+
+
+@pytest.fixture(scope="module")
+def study(lim):
+    return jg.convergence_study(lim, KEY, sizes=SIZES, repeats=60)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_a_cell_is_the_mae_of_its_own_graph(lim, study):
+    for n, repeat in (16, 0), (64, 7), (256, 59):
+        graph = lim.model.sample(jax.random.fold_in(jax.random.fold_in(KEY, n), repeat), n)
+        gaps = lim.net(graph, graph.latents) - lim(graph.latents)
+        np.testing.assert_allclose(study.mae[SIZES.index(n), repeat], jg.mae(lim, graph), rtol=1e-10)
+        np.testing.assert_allclose(study.rms[SIZES.index(n), repeat], np.sqrt(np.mean(gaps**2)), rtol=1e-10)
+    other = jg.convergence_study(lim, KEY, sizes=[256, 100, 16], repeats=7)
+    np.testing.assert_array_equal(other.mae[[2, 0]], study.mae[[0, 2], :7])
+
+
+@pytest.mark.parametrize("edges", [None, jg.Bernoulli(lambda n: n**-0.25)], ids=["weighted", "bernoulli"])
+def test_padding_changes_no_layer(edges):
+    model = gaussian_model(1, edges=edges)
+    lim = jg.limit(make_net(["gat", "symmetric", "max"], 1), model, identity, resolution=-2)
+    study = jg.convergence_study(lim, KEY, sizes=[37], repeats=1, refinements=0, readout="max")
+    graph = model.sample(jax.random.fold_in(jax.random.fold_in(KEY, 37), 0), 37)
+    np.testing.assert_allclose(study.mae[0, 0], jg.mae(lim, graph), rtol=1e-9)
+    np.testing.assert_allclose(study.pooled[0, 0], jg.pooled_error(lim, graph, readout="max"), rtol=1e-9)
+
+
+def test_slope_and_table(study):
+    assert study.slope == pytest.approx(np.polyfit(np.log(SIZES), np.log(study.mae.mean(1)), 1)[0])
+    assert study.slope == pytest.approx(-0.5, abs=0.1)
+    # The delta method gives the standard error of the slope independently of the bootstrap.
+    relative = study.mae.std(1) / study.mae.mean(1) / 60**0.5
+    assert np.ptp(study.slope_interval) == pytest.approx(3.92 * np.hypot(*relative[::2]) / np.log(16), rel=0.15)
+    assert study.resolved.all() and not study.notes
+    assert f"{study.mae[1].mean():.3e}" in str(study) and f"slope {study.slope:.2f} [" in str(study)
+
+
+def test_forty_sizes_share_one_compilation(lim, study):
+    before = cells._run._cache_size()
+    jg.convergence_study(lim, KEY, sizes=range(10, 1000, 25), repeats=1)
+    assert cells._run._cache_size() == before
+
+
+def test_a_coarse_limit_is_refined_or_reported():
+    lim = conv_limit(rule=jg.GaussLegendre(2), resolution=0)
+    with pytest.warns(UserWarning, match="unresolved at n = 256"):
+        coarse = jg.convergence_study(lim, KEY, sizes=[256], repeats=5, refinements=0)
+    assert "unresolved" in str(coarse).splitlines()[1]
+    assert "unresolved" in coarse.plot(Figure().subplots()).get_legend_handles_labels()[1]
+    refined = jg.convergence_study(lim, KEY, sizes=[256], repeats=5)
+    assert refined.limit_error < 0.05 * refined.mae.mean()
+
+
+@pytest.mark.usefixtures("float32")
+def test_no_slope_is_fitted_to_rounding():
+    lim = jg.limit(make_net(["normalized"], 1), gaussian_model(1), lambda x: np.ones(1))
+    with pytest.warns(UserWarning, match="exact to rounding.*JAX_ENABLE_X64"):
+        study = jg.convergence_study(lim, KEY, sizes=SIZES, repeats=3)
+    assert np.isnan(study.slope) and "nearly constant" in str(study)
+    assert study.plot(Figure().subplots()).get_legend_handles_labels()[1][0] == "exact to rounding"
+
+
+def test_an_interrupted_study_resumes_and_extends(lim, study, tmp_path, monkeypatch):
+    calls, run_chunk = [], cells.run_chunk
+
+    def counted(lim, key, n, first):
+        calls.append((n, first))
+        if calls == [(256, 0), (16, 0), (16, 5), (64, 0), (64, 5)]:
+            raise KeyboardInterrupt
+        return run_chunk(lim, key, n, first)
+
+    monkeypatch.setattr(cells, "run_chunk", counted)
+    with pytest.raises(KeyboardInterrupt):
+        jg.convergence_study(lim, KEY, sizes=[16, 64], repeats=10, path=tmp_path)
+    with pytest.warns(UserWarning, match="5 graphs are left out"):
+        np.testing.assert_array_equal(jg.load_study(tmp_path).mae, study.mae[:2, :5])
+    del calls[:]
+    jg.convergence_study(lim, KEY, sizes=[16, 64], repeats=10, path=tmp_path)
+    assert {n for n, _ in calls} == {256, 64}  # A graph of 256 nodes identifies the set-up.
+    jg.convergence_study(lim, KEY, sizes=SIZES, repeats=12, path=tmp_path)
+    np.testing.assert_array_equal(jg.load_study(tmp_path).mae, study.mae[:, :12])
+
+
+def test_another_set_up_is_refused_and_untouched(lim, tmp_path):
+    options = {"sizes": [16], "repeats": 2, "path": tmp_path}
+    jg.convergence_study(lim, KEY, **options)
+    before = contents(tmp_path)
+    for other, key, cause in [
+        (lim, jax.random.key(4), "key was"),
+        (conv_limit(seed=1), KEY, "weights differ"),
+        (conv_limit(signal=lambda x: 1.01 * x), KEY, "outputs differ"),
+    ]:
+        with pytest.raises(ValueError, match=f"another set-up.*{cause}"):
+            jg.convergence_study(other, key, **options)
+    assert contents(tmp_path) == before
+
+
+def test_format_1_opens_and_extends(lim, study, tmp_path):
+    saved = jg.load_study(SAMPLE)
+    np.testing.assert_allclose(saved.mae, study.mae[:2, :3], rtol=1e-9)
+    folder = shutil.copytree(SAMPLE, tmp_path / "copy")
+    extended = jg.convergence_study(lim, KEY, sizes=SIZES, repeats=4, path=folder)
+    np.testing.assert_array_equal(extended.mae[:2, :3], saved.mae)
+
+
+def test_files_saved_by_other_programs(tmp_path):
+    folder, text = shutil.copytree(SAMPLE, tmp_path / "copy"), (SAMPLE / "results.csv").read_text()
+    (folder / "results.csv").write_bytes((text + "\n").replace("\n", "\r\n").encode("utf-8-sig"))
+    np.testing.assert_array_equal(jg.load_study(folder).mae, jg.load_study(SAMPLE).mae)
+    number = text.splitlines()[1].split(",")[2]
+    for content, cause in [
+        (text.replace(number, f"{float(number):.4f}").encode(), "line 2, was edited or rounded"),
+        (text.replace(",", ";").encode(), "comma-separated columns"),
+        (text.encode("utf-16"), "not UTF-8"),
+    ]:
+        (folder / "results.csv").write_bytes(content)
+        with pytest.raises(ValueError, match=cause):
+            jg.load_study(folder)
+    (folder / "manifest.json").write_text(json.dumps({"format": 2}))
+    with pytest.raises(ValueError, match="format 2.*upgrade"):
+        jg.load_study(folder)
+
+
+def test_plot_shows_the_data_and_keeps_labels_as_text(study):
+    figure = Figure()
+    ax = study.plot(figure.subplots(), label=r"_costs $5 or $\bad", bound=[3, 2, 1], predicted=jnp.ones((3, 9)))
+    figure.draw_without_rendering()
+    drawn = [np.asarray(line.get_ydata()) for line in ax.lines if len(line.get_ydata()) == 3]
+    for values in study.mae.mean(1), study.mae[0].mean() / np.array([1, 2, 4]), [3, 2, 1], [1, 1, 1]:
+        assert any(np.allclose(line, values) for line in drawn)
+    assert "costs" in ax.get_legend().get_texts()[0].get_text()
