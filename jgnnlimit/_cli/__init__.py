@@ -1,9 +1,13 @@
 """The `jgnnlimit` command: flags in, files out."""
 
+import contextlib
+import functools
+import io
 import os
+import re
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import jax
@@ -13,22 +17,36 @@ from jgnnlimit._cli.study import study
 from jgnnlimit._cli.train import train
 
 
+def _parse(arguments: Sequence[str]) -> Callable[[], None]:
+    def deferred(command: Callable[..., None]) -> Callable[..., Callable[[], None]]:
+        return functools.wraps(command)(lambda **flags: functools.partial(command, **flags))
+
+    complaint = io.StringIO()
+    try:
+        with contextlib.redirect_stderr(complaint):
+            return tyro.extras.subcommand_cli_from_dict(
+                {"study": deferred(study), "train": deferred(train)},
+                prog="jgnnlimit",
+                description="What message-passing networks converge to on large random graphs, and how fast.",
+                args=arguments or ["--help"],
+            )
+    except SystemExit as stop:
+        if not stop.code:
+            raise
+        # tyro draws a coloured box around its message.
+        raise ValueError(" ".join(re.sub(r"\x1b\[[\d;]*m|[─-╿]", " ", complaint.getvalue()).split())) from None
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     if jax.config.jax_compilation_cache_dir is None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jgnnlimit"
         jax.config.update("jax_compilation_cache_dir", str(cache))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     warnings.filterwarnings("ignore", message="Error (reading|writing) persistent compilation cache")
-    arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        tyro.extras.subcommand_cli_from_dict(
-            {"study": study, "train": train},
-            prog="jgnnlimit",
-            description="What message-passing networks converge to on large random graphs, and how fast.",
-            args=arguments,
-        )
+        _parse(sys.argv[1:] if arguments is None else arguments)()
     except (ValueError, OSError, FloatingPointError, MemoryError, jax.errors.JaxRuntimeError) as error:
-        print(f"jgnnlimit: {str(error).splitlines()[0]}", file=sys.stderr)
+        print(f"jgnnlimit: {(str(error) or repr(error)).splitlines()[0]}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("jgnnlimit: interrupted; the same command resumes", file=sys.stderr)

@@ -1,0 +1,113 @@
+"""Time and peak memory of whole jobs, in float32. Each runs in a process of its own, without a compilation cache."""
+
+import multiprocessing
+import resource
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import jax
+import numpy as np
+import scipy.sparse
+import tyro
+from networks import KINDS, gaussian_model, identity, network, user_kernel
+
+import jgnnlimit as jg
+
+KEY = jax.random.key(0)
+
+
+def seconds(run):
+    start = time.perf_counter()
+    jax.block_until_ready(run())
+    return time.perf_counter() - start
+
+
+def warm(run, calls=1):
+    seconds(run)
+    return np.median([seconds(run) for _ in range(calls)])
+
+
+def forward(kind):
+    """Three layers of width 4 with a user's kernel, n = 100,000."""
+    graph = jg.RandomGraphModel(user_kernel, jg.Uniform(3)).sample(KEY, 100_000)
+    return f"{seconds(lambda: network(['conv', 'max', 'normalized'], (3, 4, 4, 4))(graph, graph.latents)):.0f} s"
+
+
+def gradient(kind):
+    """The MAE of two layers of width 4 and its gradient, limit included, on the quadratic path, n = 50,000, d = 2."""
+    model, net = gaussian_model(2, quadratic=True), network([kind] * 2, (2, 4, 4))
+
+    def mae(net):
+        return jg.mae(jg.limit(net, model, identity), model.sample(KEY, 50_000))
+
+    value, both = (jax.jit(function).lower(net).compile() for function in (mae, jax.value_and_grad(mae)))
+    first, second = seconds(lambda: value(net)), seconds(lambda: both(net))
+    return f"value {first:.1f} s, with the gradient {second / first:.1f} times that"
+
+
+def million(kind):
+    """The MAE of three conv layers of width 16, d = 3, n = 2²⁰."""
+    lim = jg.limit(network(["conv"] * 3, (3, 16, 16, 16)), gaussian_model(3), identity)
+    small, large = (warm(lambda n=n: jg.mae(lim, lim.model.sample(KEY, n)), 5) for n in (2**20 // 10, 2**20))
+    return f"{large:.2f} s warm, {large / small:.1f} times the time of a tenth of the nodes"
+
+
+def bernoulli(kind):
+    """Conv and max on a Bernoulli graph, n = 50,000."""
+    graph = gaussian_model(3, edges=jg.Bernoulli(0.1)).sample(KEY, 50_000)
+    return f"{seconds(lambda: network(['conv', 'max'], (3, 4, 4))(graph, graph.latents)):.0f} s"
+
+
+def own_graph(kind):
+    """A study of 10 subgraphs each of 1,000, 10,000 and 50,000 nodes, from a graph of 10⁵ nodes and 10⁶ edges."""
+    rng, n = np.random.default_rng(0), 100_000
+    matrix = scipy.sparse.coo_array((np.ones(10 * n), rng.integers(0, n, (2, 10 * n))), (n, n))
+    model = jg.SubgraphModel(jg.as_graph(matrix, duplicates="max", self_loops="drop", directed="symmetrize"))
+
+    def run():
+        lim = jg.limit(network(["conv", "attention", "max"], (4, 8, 8, 8)), model, rng.normal(size=(n, 4)))
+        jg.convergence_study(lim, KEY, sizes=[1000, 10_000, 50_000], repeats=10)
+
+    return f"{seconds(run):.0f} s"
+
+
+def many_sizes(kind):
+    """40 sizes from 10 to 1000 × 50 graphs, d = 3, four layers of width 2, cold; NumPy only runs the graphs."""
+    sizes, rng = np.geomspace(10, 1000, 40).round().astype(int), np.random.default_rng(0)
+
+    def ours():
+        lim = jg.limit(network([kind] * 4, (3, 2, 2, 2, 2)), gaussian_model(3), identity)
+        jg.convergence_study(lim, KEY, sizes=sizes, repeats=50)
+
+    def numpy_loop():
+        layers = [(rng.normal(size=(fan_in, 2)), rng.normal(size=2)) for fan_in in (3, 2, 2, 2)]
+        for n in np.repeat(sizes, 50):
+            z = rng.random((n, 3))
+            w = np.exp(-((z[:, None] - z) ** 2).sum(-1))
+            for matrix, bias in layers:
+                messages = np.tanh(z @ matrix + bias)
+                z = w @ messages / n if kind == "conv" else np.stack([(w * m).max(1) for m in messages.T], 1)
+
+    return f"{seconds(ours):.1f} s; NumPy {seconds(numpy_loop):.1f} s"
+
+
+JOBS = {job.__name__: (job, kinds) for job, kinds in [
+    (forward, [""]), (gradient, KINDS), (million, [""]), (bernoulli, [""]), (own_graph, [""]), (many_sizes, ["conv", "max"])
+]}
+
+
+def measure(job, kind):
+    return f"{job(kind)}; peak {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.2f} GB"
+
+
+def main(jobs: tuple[str, ...] = tuple(JOBS)):
+    """Print each job's time, and the peak resident memory of its whole process (on Linux)."""
+    for job, kinds in map(JOBS.__getitem__, jobs):
+        print(job.__doc__)
+        for kind in kinds:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                print("   ", kind, process.submit(measure, job, kind).result(), flush=True)
+
+
+if __name__ == "__main__":
+    tyro.cli(main)
