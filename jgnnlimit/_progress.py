@@ -1,19 +1,31 @@
-"""The progress bar of studies and training."""
+"""The progress bars of studies and training."""
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator
 
 import jax
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+# One display for all threads, as a terminal has room for only one.
+_COLUMNS = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
+_DISPLAY, _LOCK = Progress(*_COLUMNS, console=Console(stderr=True), transient=True), threading.Lock()
+
 
 @contextlib.contextmanager
-def progress_bar(total: float, *, shown: bool) -> Iterator[Callable[[float, str], None]]:
+def progress_bar(total: float, *, shown: bool, text: str = "compiling") -> Iterator[Callable[[float, str], None]]:
     """Yield `advance(amount, text)`. The bar appears on terminals only, and on one process of many."""
-    console = Console(stderr=True)
-    hidden = not (shown and (console.is_terminal or console.is_jupyter) and jax.process_index() == 0)
-    columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=console, transient=True, disable=hidden) as bar:
-        task = bar.add_task("compiling", total=total)
-        yield lambda amount, text: bar.update(task, advance=amount, description=text)
+    if not (shown and (_DISPLAY.console.is_terminal or _DISPLAY.console.is_jupyter) and jax.process_index() == 0):
+        yield lambda amount, text: None
+        return
+    with _LOCK:
+        task = _DISPLAY.add_task(text, total=total)
+        _DISPLAY.start()
+    try:
+        yield lambda amount, text: _DISPLAY.update(task, advance=amount, description=text)
+    finally:
+        with _LOCK:
+            _DISPLAY.remove_task(task)
+            if not _DISPLAY.tasks:
+                _DISPLAY.stop()

@@ -21,7 +21,7 @@ def run(capsys, tmp_path, monkeypatch):
 def test_study_writes_a_table_and_a_figure_and_extends(run, tmp_path):
     command = "study --out a --aggregations conv max --dims 1 --depth 1 --sizes 16 64 --repeats"
     status, out, _ = run(f"{command} 3")
-    assert status == 0 and f"{jg.load_study('a/max-d1').slope:.2f} [" in out.splitlines()[2]
+    assert status == 0 and f"{jg.load_study('a/max-d1').slope:.2f} [" in out.splitlines()[3]
     assert matplotlib.image.imread("a/convergence.png").std() > 0
     first = (tmp_path / "a/results.csv").read_text().splitlines()
     assert run(f"{command} 4")[0] == 0
@@ -38,7 +38,7 @@ def test_study_accepts_what_train_wrote(run):
     status, out, _ = run("train --out w --dim 1 --size 40 --depth 1 --scale 0.3 --steps 600 --learning-rate 0.05")
     assert status == 0 and float(out.split(" after")[0].split()[-1]) < 0.2
     status, out, _ = run("study --out a --weights w --sizes 32 512 --repeats 60")
-    assert status == 0 and float(out.splitlines()[1].split()[2]) == pytest.approx(-0.5, abs=0.1)
+    assert status == 0 and float(out.splitlines()[2].split()[2]) == pytest.approx(-0.5, abs=0.1)
 
 
 @pytest.mark.parametrize(

@@ -157,6 +157,6 @@ def test_plot_shows_the_data_and_keeps_labels_as_text(study):
     ax = study.plot(figure.subplots(), label=r"_costs $5 or $\bad", bound=[3, 2, 1], predicted=jnp.ones((3, 9)))
     figure.draw_without_rendering()
     drawn = [np.asarray(line.get_ydata()) for line in ax.lines if len(line.get_ydata()) == 3]
-    for values in study.mae.mean(1), study.mae[0].mean() / np.array([1, 2, 4]), [3, 2, 1], [1, 1, 1]:
+    for values in study.mae.mean(1), study.mae.mean(1).prod() ** (1 / 3) * np.array([2, 1, 0.5]), [3, 2, 1], [1, 1, 1]:
         assert any(np.allclose(line, values) for line in drawn)
     assert "costs" in ax.get_legend().get_texts()[0].get_text()

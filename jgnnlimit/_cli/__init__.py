@@ -12,6 +12,7 @@ from pathlib import Path
 
 import jax
 import tyro
+from rich.console import Console
 
 from jgnnlimit._cli.study import study
 from jgnnlimit._cli.train import train
@@ -49,6 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"jgnnlimit: {(str(error) or repr(error)).splitlines()[0]}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        print("jgnnlimit: interrupted; the same command resumes", file=sys.stderr)
-        return 130
+        Console(stderr=True).show_cursor()
+        print("jgnnlimit: interrupted; the same command resumes", file=sys.__stderr__, flush=True)
+        os._exit(130)  # Threads would keep computing. Files are replaced in one step, so none is left half written.
     return 0

@@ -27,17 +27,18 @@ def check(settings: dict[str, Any], dims: tuple[int, ...]) -> None:
 
 
 def signal(x: Array) -> Array:
-    return x
+    """Two channels in any dimension, so that one network serves every d and only d changes between curves."""
+    return jnp.stack([x.mean(), x[0]])
 
 
 def model(dim: int, scale: float) -> jg.RandomGraphModel:
     return jg.RandomGraphModel(jg.GaussianKernel(scale), jg.Uniform(dim))
 
 
-def network(aggregation: Aggregation, dim: int, depth: int, width: int, seed: int, *, out: int | None = None) -> jg.MPGNN:
+def network(aggregation: Aggregation, depth: int, width: int, seed: int, *, out: int | None = None) -> jg.MPGNN:
     """Layers with ψ(z) = tanh(z A + b). For one seed, all aggregations share their ψ."""
     messages, scores = nnx.Rngs(seed), nnx.Rngs(jax.random.fold_in(jax.random.key(seed), 2**30))
-    widths, layers = [dim, *[width] * (depth - 1), out or width], list[jg.Layer]()
+    widths, layers = [2, *[width] * (depth - 1), out or width], list[jg.Layer]()
     for fan_in, fan_out in zip(widths, widths[1:], strict=False):
         psi = jg.MLP((fan_in, fan_out), rngs=messages)
         if aggregation == "attention":

@@ -1,11 +1,12 @@
 """`jgnnlimit study`."""
 
 import warnings
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
 import jax
-from rich.console import Console
 
 import jgnnlimit as jg
 from jgnnlimit import _checks
@@ -13,6 +14,7 @@ from jgnnlimit._cli import presets
 from jgnnlimit._cli.presets import Aggregation
 from jgnnlimit._cli.train import trained_network
 from jgnnlimit._files import write_atomically
+from jgnnlimit._progress import progress_bar
 from jgnnlimit._study import store
 from jgnnlimit._study.result import Study, describe_slope
 from jgnnlimit._study.run import check_sizes
@@ -60,7 +62,7 @@ def study(
         if not aggregations:
             raise ValueError("--aggregations needs at least one of " + ", ".join(presets.AGGREGATIONS))
         shape = settings["depth"], settings["width"], seed
-        nets = {(name, dim): presets.network(name, dim, *shape) for name in aggregations for dim in dims}
+        nets = {(name, dim): presets.network(name, *shape) for name in aggregations for dim in dims}
         fingerprints = {}
     else:
         if any(value is not None for value in (aggregations, dims, *settings.values())):
@@ -76,22 +78,45 @@ def study(
     if store.check_folder(out, manifest) is None:
         store.write_manifest(out, manifest)
 
-    print(f"{'aggregation':<12}{'d':>3}  {'slope [95% interval]':<22}{'theory':>7}{f'MAE, n={ordered[-1]}':>16}{'limit error':>13}")
-    studies = {}
-    for (name, dim), net in nets.items():
-        with Console(stderr=True).status(f"building the limit of {name}, d = {dim}"):
-            lim = jg.limit(net, presets.model(dim, settings["scale"]), presets.signal)
-        with warnings.catch_warnings(action="ignore", category=UserWarning):  # The notes are printed below.
-            result = jg.convergence_study(lim, jax.random.key(seed), sizes=ordered, repeats=repeats, path=out / f"{name}-d{dim}")
-        slope = describe_slope(result.slope, result.slope_interval)
-        figures = f"{result.theory_slope:>7.2f}{result.mae[-1].mean():>16.2e}{result.limit_errors[-1]:>13.1e}"
-        print(f"{name:<12}{dim:>3}  {slope:<22}{figures}", *(f"    {note}" for note in result.notes), sep="\n", flush=True)
-        studies[name, dim] = result
+    def run(name: Aggregation, dim: int) -> Study:
+        # A quarter of the default nodes is ample for means, and the study refines where it is not.
+        model, resolution = presets.model(dim, settings["scale"]), 0 if name == "max" else -1
+        lim, path = jg.limit(nets[name, dim], model, presets.signal, resolution=resolution), out / f"{name}-d{dim}"
+        return jg.convergence_study(lim, jax.random.key(seed), sizes=ordered, repeats=repeats, path=path)
+
+    print(f"Studying {len(nets) * len(ordered) * repeats} graphs; results are saved in {out} as they come.", flush=True)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # The notes are printed below.
+        studies = _run_all(run, list(nets))
+    _print_slopes(studies, ordered[-1])
     _write_table(out / "results.csv", studies)
     _write_figure(out / "convergence.png", studies)
     if any(name == "max" for name, _ in studies):
         print("For max, the theory's -1/d is the worst case; a given network may converge faster.")
     print(f"Wrote {out / 'results.csv'} and {out / 'convergence.png'}")
+
+
+def _run_all(run: Callable[..., Study], cases: list[tuple[Aggregation, int]]) -> dict[Any, Study]:
+    """Run two studies at a time, so that one computes while the other compiles. The slowest, last, start first."""
+    pool = ThreadPoolExecutor(2)
+    try:
+        with progress_bar(len(cases), shown=len(cases) > 1, text="all studies") as advance:
+            futures = {case: pool.submit(run, *case) for case in reversed(cases)}
+            for future in as_completed(futures.values()):
+                future.result()
+                advance(1, "all studies")
+        return {case: futures[case].result() for case in cases}
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _print_slopes(studies: dict[Any, Study], largest: int) -> None:
+    line = "{:<12}{:>3}  {:<22}{:>7}{:>16}{:>13}".format
+    print(line("aggregation", "d", "slope [95% interval]", "theory", f"MAE, n={largest}", "limit error"))
+    for (name, dim), result in studies.items():
+        figures = f"{result.theory_slope:.2f}", f"{result.mae[-1].mean():.2e}", f"{result.limit_errors[-1]:.1e}"
+        print(line(name, dim, describe_slope(result.slope, result.slope_interval), *figures))
+        for note in result.notes:
+            print("   ", note)
 
 
 def _write_table(path: Path, studies: dict[Any, Study]) -> None:

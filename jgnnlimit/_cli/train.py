@@ -70,14 +70,15 @@ def train(
 
         def on_graph(key: Array) -> Array:
             graph = model.sample(key, size)
-            task = jnp.mean((net(graph, graph.latents) - presets.target(graph.latents)) ** 2) / variance
+            outputs = net(graph, jax.vmap(presets.signal)(graph.latents))
+            task = jnp.mean((outputs - presets.target(graph.latents)) ** 2) / variance
             return task if lim is None else task + penalty * jg.mae(lim, graph) / jnp.sqrt(variance)
 
         return jax.lax.map(on_graph, jax.random.split(key, graphs), batch_size=_GRAPHS_A_STEP).mean()
 
     # The schedule does not depend on `steps`, so a run can be extended.
     optimizer = optax.adam(lambda step: learning_rate / (1 + step / 300))
-    net = presets.network(aggregation, dim, depth, width, seed, out=1)
+    net = presets.network(aggregation, depth, width, seed, out=1)
     result = jg.train(net, loss, optimizer, train_key, steps=steps, path=out / "weights.msgpack")
     history = "".join(f"{step},{value}\n" for step, value in enumerate(result.history))
     write_atomically(out / "history.csv", f"step,loss\n{history}".encode())
@@ -91,5 +92,5 @@ def trained_network(folder: Path) -> tuple[jg.MPGNN, dict[str, Any]]:
     setup = store.read_manifest(folder, set())["setup"] if (folder / "manifest.json").is_file() else {}
     if setup.get("command") != "train":
         raise ValueError(f"--weights must be a folder that `jgnnlimit train` wrote, and {folder} is not")
-    net = presets.network(*(setup[name] for name in ("aggregation", "dim", "depth", "width", "seed")), out=1)
+    net = presets.network(*(setup[name] for name in ("aggregation", "depth", "width", "seed")), out=1)
     return jg.load_weights(net, folder / "weights.msgpack"), setup

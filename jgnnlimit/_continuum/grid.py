@@ -40,7 +40,8 @@ def tabulate(kernel: Any, box: Box, size: int, messages: Array) -> Table:
         best, position = _leading_axis(jnp.exp(-((side * (steps[:, None] - steps)) ** 2)).astype(steps.dtype), values)
         return (best.ravel(), jnp.take_along_axis(winners.T, position, 1).ravel()), None
 
-    start = jnp.broadcast_to(jnp.arange(len(messages), dtype="int32")[:, None], messages.shape)
+    # The barrier stops XLA from computing this large constant while it compiles.
+    start = lax.optimization_barrier(lax.broadcasted_iota("int32", messages.shape, 0))
     (_, winners), _ = lax.scan(one_axis, (lax.stop_gradient(messages).ravel(), start.ravel()), sides)
     return Table(messages, winners.reshape(-1, len(messages)).T)
 

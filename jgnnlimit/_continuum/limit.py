@@ -83,8 +83,12 @@ def check_readout(kind: Any) -> Readout:
 
 
 def rounding(values: Any) -> Any:
-    """What an error estimate adds for rounding: four units in the last place."""
-    return 4 * np.finfo(values.dtype).eps * abs(values).max()
+    """What an error estimate adds for rounding."""
+    return 4 * precision(values.dtype) * abs(values).max()
+
+
+def precision(dtype: Any) -> float:
+    return max(float(np.finfo(dtype).eps), 2e-14)  # SciPy's Gauss weights are no better.
 
 
 class _ModelLimit(Limit):

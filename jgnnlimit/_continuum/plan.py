@@ -1,17 +1,21 @@
 """How finely a limit is computed."""
 
+import dataclasses
 import math
 from typing import Any
+
+import jax
 
 from jgnnlimit._continuum.needs import MAXIMA, MEANS, Needs, uses
 from jgnnlimit._continuum.rules import Quadrature, Rule, default_rule
 from jgnnlimit._graphs.distributions import Box, Continuous, Discrete
 from jgnnlimit._graphs.kernels import GaussianKernel, RadiusKernel
 from jgnnlimit._graphs.models import RandomGraphModel
-from jgnnlimit._pytree import Node
 
 
-class Plan(Node):
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Plan:
     """Sizes for everything but the integrals. A size of 0 means that the method is not used."""
 
     grid: int = 0  # Points on each axis of the grid for maxima.
@@ -19,6 +23,9 @@ class Plan(Node):
     polish: int = 0  # How many nested evaluations one point may spend on improving its maximisers.
     multiset: int = 0  # Neighbours handed to an Aggregation.
     seed: int = 0
+
+    def replace(self, **changes: int) -> "Plan":
+        return dataclasses.replace(self, **changes)
 
     def coarser(self, seed: int) -> "Plan":
         # The two grids share only the corners and the centre, so their errors do not cancel.
@@ -58,7 +65,8 @@ def companions(model: RandomGraphModel, needs: tuple[Needs, ...], rule: Rule, pl
     if isinstance(rule, Quadrature):
         reference = default_rule(model.kernel, model.distribution, kinks=uses(needs[:-1], MAXIMA))
         rules = (reference, *reference.companions(model.distribution)[:1])
-    plans = [plan.coarser(seed) for seed in range(1, 3 if plan.multiset or plan.candidates else 2)]
+    # A plan is static, so a new seed costs a compilation: only plans with random points get one.
+    plans = [plan.coarser(seed) for seed in ((1, 2) if plan.multiset or plan.candidates else (plan.seed,))]
     return [(rules[k % len(rules)], plans[k % len(plans)]) for k in range(max(len(rules), len(plans)))]
 
 

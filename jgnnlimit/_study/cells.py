@@ -73,7 +73,7 @@ def _run(arguments: Any, repeats: Array, size: int) -> tuple[Array, Array]:
 def limit_at(lim: Limit, points: np.ndarray) -> np.ndarray:
     """The limit at points of shape (..., dim), in blocks of one of two sizes."""
     flat = points.reshape(-1, points.shape[-1])
-    block = 4096 if len(flat) <= 65536 and points.shape[-2] <= 4 * SMALL else 65536
+    block = 1024 if len(flat) <= 65536 and points.shape[-2] <= 4 * SMALL else 65536
     padded = np.pad(flat, ((0, -len(flat) % block), (0, 0)), mode="edge").reshape(-1, block, flat.shape[1])
     values = [lim._at(jnp.asarray(part)) for part in padded]
     return np.concatenate(values)[: len(flat)].reshape(*points.shape[:-1], -1)

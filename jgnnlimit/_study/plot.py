@@ -32,7 +32,8 @@ def draw(study: Study, ax: Any, label: str | None, pooled: bool, predicted: Any,
         ax.plot(sizes[~trusted], mean[~trusted], "o", color=colour, markersize=5, markerfacecolor="white")
         _key(ax, "unresolved", marker="o", linestyle="", markerfacecolor="white")
     if study.theory_slope is not None and np.isfinite(slope):
-        ax.plot(sizes, mean[0] * (sizes / sizes[0]) ** study.theory_slope, "--", color=colour, linewidth=1)
+        rate = sizes.astype(float) ** study.theory_slope  # It holds up to a constant, which is fitted.
+        ax.plot(sizes, rate * np.exp(np.log(mean[~floor] / rate[~floor]).mean()), "--", color=colour, linewidth=1)
         _key(ax, "theoretical rate", linestyle="--")
     for name, (values, style) in overlays.items():
         if values is not None:
@@ -41,6 +42,7 @@ def draw(study: Study, ax: Any, label: str | None, pooled: bool, predicted: Any,
     positive = any(np.any(np.asarray(line.get_ydata()) > 0) for line in ax.lines)
     ax.set(xscale="log", yscale="log" if positive else "linear", xlabel="number of nodes $n$")
     ax.set_ylabel(f"error of the {study.readout} readout" if pooled else "MAE")
+    ax.xaxis.set_tick_params(which="minor", label1On=bool(sizes.max() < 10 * sizes.min()))
     entries = sorted(zip(*ax.get_legend_handles_labels(), strict=True), key=lambda entry: entry[0].get_gid() == "key")
     ax.legend(*zip(*entries, strict=True), fontsize="small", frameon=False)
     return ax

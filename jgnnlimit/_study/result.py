@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jgnnlimit._continuum.limit import precision
 from jgnnlimit._study.store import Row
 
 RESOLVED = 0.05  # The share of the mean MAE that the limit's own error may reach.
@@ -109,8 +110,8 @@ class Study:
             )
         if (unresolved := ~self.resolved & ~self.at_floor & ~broken).any():
             notes.append(
-                f"The limit is unresolved at {listed(unresolved)}: its own error is above 5% of the mean MAE. Give it "
-                "a finer rule or a higher resolution."
+                f"The limit is unresolved at {listed(unresolved)}: its own error is above 5% of the mean MAE, so read "
+                "those MAEs as uncertain by that error."
             )
         if (unresolved := (self.pooled_limit_errors > RESOLVED * self.pooled.mean(1)) & ~self._at_floor(self.pooled)).any():
             notes.append(f"The limit's readout is unresolved at {listed(unresolved)}.")
@@ -151,7 +152,7 @@ class Study:
 
 
 def rounding_floor(dtype: Any, size: float) -> float:
-    return 32 * float(np.finfo(dtype).eps) * size
+    return 32 * precision(dtype) * size
 
 
 def describe_slope(slope: float, interval: np.ndarray) -> str:

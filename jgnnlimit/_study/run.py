@@ -23,7 +23,7 @@ from jgnnlimit._study.result import RESOLVED, Study, rounding_floor
 from jgnnlimit._study.store import Row
 
 LARGEST_SIZE = 1 << 24
-_LARGEST_WORK = 2e10  # Pairs that a layer of a refined limit may visit: some tens of seconds on two cores.
+_LARGEST_WORK = 1e10  # Pairs that a layer of a refined limit may visit: some tens of seconds on two cores.
 
 
 class _Level:
@@ -47,11 +47,15 @@ class _Level:
         values = np.array([lim.readout(self.readout) for lim in (self.lim, *self.companions)])
         return values[0], _distance(values)
 
-    def error(self, points: np.ndarray) -> float:
-        return _distance(np.array([cells.limit_at(lim, points) for lim in (self.lim, *self.companions)]))
+    def error(self, points: np.ndarray, values: np.ndarray) -> float:
+        points, values = (array.reshape(-1, array.shape[-1])[:2048] for array in (points, values))
+        return _distance(np.array([values, *(cells.limit_at(lim, points) for lim in self.companions)]))
 
-    def rows(self, chunk: cells.Chunk, first: int, error: float) -> list[Row]:
-        gaps = np.abs(chunk.outputs - cells.limit_at(self.lim, chunk.latents)).astype(float)
+    def rows(self, chunk: cells.Chunk, first: int, error: float | None = None) -> list[Row]:
+        """One row for each graph. Without `error`, the limit's own is estimated at these graphs' nodes."""
+        values = cells.limit_at(self.lim, chunk.latents)
+        error = self.error(chunk.latents, values) if error is None else error
+        gaps = np.abs(chunk.outputs - values).astype(float)
         pooled, pooled_error = np.full(len(gaps), np.nan), np.nan
         if self.readout is not None:
             readouts = getattr(np, self.readout)(chunk.outputs.astype(float), 1)
@@ -65,18 +69,17 @@ def _distance(values: np.ndarray) -> float:
     return float(np.abs(values - values[0]).max() + rounding(values[0]))
 
 
-def _choose(level: _Level, chunk: cells.Chunk, refinements: int, floor: float) -> tuple[_Level, float]:
+def _choose(level: _Level, chunk: cells.Chunk, refinements: int, floor: float) -> tuple[_Level, list[Row]]:
     """Refine the limit for one size. Only the first graphs decide, so the choice depends on the key and n alone."""
     pilot = cells.Chunk(*(array[: cells.per_device(array.shape[1])] for array in chunk))
     while True:
-        error = level.error(pilot.latents.reshape(-1, pilot.latents.shape[-1])[:4096])
-        rows = level.rows(pilot, 0, error)
+        rows = level.rows(pilot, 0)
         # The margin allows for the mean over all graphs lying below the pilot's.
         target = 0.7 * RESOLVED * np.mean([row.mae for row in rows])
         pooled_target = 0.7 * RESOLVED * np.mean([row.pooled for row in rows])
-        coarse = error > max(target, floor / 2) or rows[0].pooled_limit_error > max(pooled_target, floor / 2)
+        coarse = rows[0].limit_error > max(target, floor / 2) or rows[0].pooled_limit_error > max(pooled_target, floor / 2)
         if not (coarse and refinements and level.finer):
-            return level, error
+            return level, rows
         level, refinements = level.finer, refinements - 1
 
 
@@ -120,10 +123,12 @@ def convergence_study(
     with progress_bar(sum(n * len(todo) for n, todo in missing.items()), shown=progress) as advance:
         for n in (n for n in sizes if missing[n]):
             pilot, step = cells.run_chunk(lim, seed, n, 0), cells.chunk_size(n)
-            level, error = _choose(base, pilot, refinements, floor)
+            level, known = _choose(base, pilot, refinements, floor)
             for first in sorted({repeat - repeat % step for repeat in missing[n]}):
-                chunk = cells.run_chunk(lim, seed, n, first) if first else pilot
-                fresh = [row for row in level.rows(chunk, first, error)[: repeats - first] if row[:2] not in rows]
+                if first or len(known) < step:
+                    chunk = cells.run_chunk(lim, seed, n, first) if first else pilot
+                    known = level.rows(chunk, first, known[0].limit_error)
+                fresh = [row for row in known[: repeats - first] if row[:2] not in rows]
                 rows |= {(n, row.repeat): row for row in fresh}
                 if folder is not None and writes:
                     lines |= {(n, row.repeat): store.line_of(row) for row in fresh}
