@@ -9,9 +9,13 @@ from jgnnlimit import theory
 
 def main(draws: int = 1 << 16):
     """Print the table. Slopes are of logarithms on ln(n - 1), and all figures are estimates from below."""
-    print("| layer | slope of D_n | a_n at n = 65 | slope of a_n | μ | λ | Corollary 6.1.1 |", "|---" * 7 + "|", sep="\n")
+    print(
+        "| layer | slope of D_n | a_n at n = 65 | slope of a_n | μ | λ | Corollary 6.1.1 |", "|---" * 7 + "|", sep="\n"
+    )
     for kind in KINDS:
-        found = theory.measure_assumptions(network([kind], (2, 4)), gaussian_model(2), identity, jax.random.key(0), draws=draws)
+        found = theory.measure_assumptions(
+            network([kind], (2, 4)), gaussian_model(2), identity, jax.random.key(0), draws=draws
+        )
         bias = f"{found.bias[-1]:.1e} | {found.bias_slope:.2f}" if found.bias[-1] > found.bias_error[-1] else "0 | none"
         constants = f"{found.own_lipschitz.max():.2f} | {found.multiset_lipschitz.max():.2f}"
         verdict = "applies" if found.corollary_applies else "does not apply"

@@ -91,9 +91,17 @@ def many_sizes(kind):
     return f"{seconds(ours):.1f} s; NumPy {seconds(numpy_loop):.1f} s"
 
 
-JOBS = {job.__name__: (job, kinds) for job, kinds in [
-    (forward, [""]), (gradient, KINDS), (million, [""]), (bernoulli, [""]), (own_graph, [""]), (many_sizes, ["conv", "max"])
-]}
+JOBS = {
+    job.__name__: (job, kinds)
+    for job, kinds in [
+        (forward, [""]),
+        (gradient, KINDS),
+        (million, [""]),
+        (bernoulli, [""]),
+        (own_graph, [""]),
+        (many_sizes, ["conv", "max"]),
+    ]
+}
 
 
 def measure(job, kind):

@@ -44,9 +44,23 @@ def main(out: Path = Path("out"), size: int = 100, quick: bool = False):
         return (on_subgraph(net, nodes).argmax(1) == labels[nodes]).mean(where=nodes % 2 == 1)
 
     trained = jg.train(net, loss, optax.adam(0.01), key, steps=200 if quick else 2000).net
-    sizes, repeats, rng = [size, len(images)] if quick else [25, 50, 100, 200, 400, 800, len(images)], 20, np.random.default_rng(0)
-    scores = {n: np.mean([accuracy(trained, rng.permutation(len(images))[:n]) for _ in range(repeats if n < len(images) else 1)]) for n in sizes}
-    study = jg.convergence_study(jg.limit(trained, model, lambda x: x), key, sizes=[100, 400] if quick else [100, 400, 1600, 6400], repeats=5 if quick else 10)
+    sizes, repeats, rng = (
+        [size, len(images)] if quick else [25, 50, 100, 200, 400, 800, len(images)],
+        20,
+        np.random.default_rng(0),
+    )
+    scores = {
+        n: np.mean(
+            [accuracy(trained, rng.permutation(len(images))[:n]) for _ in range(repeats if n < len(images) else 1)]
+        )
+        for n in sizes
+    }
+    study = jg.convergence_study(
+        jg.limit(trained, model, lambda x: x),
+        key,
+        sizes=[100, 400] if quick else [100, 400, 1600, 6400],
+        repeats=5 if quick else 10,
+    )
     print(*(f"accuracy at n = {n}: {score:.3f}" for n, score in scores.items()), study, sep="\n")
     figure = Figure(figsize=(9, 3.8), layout="constrained")
     left, right = figure.subplots(1, 2)

@@ -56,9 +56,13 @@ def main(out: Path = Path("out"), beyond: bool = False, quick: bool = False):
                 readout=None if beyond else readout,
             )
             study.plot(ax, label=f"d = {dim}", pooled=not beyond).set_title(title)
-            slope, interval = (study.slope, study.slope_interval) if beyond else (study.pooled_slope, study.pooled_slope_interval)
+            slope, interval = (
+                (study.slope, study.slope_interval) if beyond else (study.pooled_slope, study.pooled_slope_interval)
+            )
             slopes[title, dim] = slope
-            print(f"{title}, d = {dim}: slope {slope:.2f} {interval.round(2)}; {time.perf_counter() - start:.0f} s so far")
+            print(
+                f"{title}, d = {dim}: slope {slope:.2f} {interval.round(2)}; {time.perf_counter() - start:.0f} s so far"
+            )
     out.mkdir(parents=True, exist_ok=True)
     figure.savefig(out / ("journal_beyond.png" if beyond else "journal.png"), dpi=130)
     return slopes

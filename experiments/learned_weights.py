@@ -46,7 +46,9 @@ def wave():
 
 def communities():
     atoms = [(side, side / 2 + ndtri((k + 0.5) / 32)) for side in (-1, 1) for k in range(32)]
-    model = jg.RandomGraphModel(lambda x, y: jnp.where(x[0] == y[0], 0.5, 0.1), jg.Discrete(atoms), edges=jg.Bernoulli())
+    model = jg.RandomGraphModel(
+        lambda x, y: jnp.where(x[0] == y[0], 0.5, 0.1), jg.Discrete(atoms), edges=jg.Bernoulli()
+    )
     return Task(model, lambda x: x[1:], 1, lambda x: 0.5 * x[:, 0], 0.5, ())
 
 
@@ -55,7 +57,10 @@ def train(task, net, penalty, steps):
         graph = task.model.sample(key, 200)
         if not penalty:
             return task.on_graph(net, graph)
-        return task.on_graph(net, graph) + penalty * jg.mae(jg.limit(net, task.model, task.signal, resolution=-4), graph) / task.size
+        return (
+            task.on_graph(net, graph)
+            + penalty * jg.mae(jg.limit(net, task.model, task.signal, resolution=-4), graph) / task.size
+        )
 
     return jg.train(net, loss, optax.adam(optax.cosine_decay_schedule(0.02, steps)), TRAIN_KEY, steps=steps).net
 
@@ -63,7 +68,9 @@ def train(task, net, penalty, steps):
 def examine(task, kind, steps, axes):
     @jax.jit(static_argnums=(1, 2))
     def held_out(net, n, graphs):
-        return jax.lax.map(lambda key: task.on_graph(net, task.model.sample(key, n)), jax.random.split(TEST_KEY, graphs)).mean()
+        return jax.lax.map(
+            lambda key: task.on_graph(net, task.model.sample(key, n)), jax.random.split(TEST_KEY, graphs)
+        ).mean()
 
     def study(net, sizes=SIZES):
         return jg.convergence_study(jg.limit(net, task.model, task.signal), TEST_KEY, sizes=sizes, repeats=40)
@@ -83,7 +90,10 @@ def examine(task, kind, steps, axes):
     row = f"| {kind} | {losses[200]:.2g} | {losses[20000]:.2g} | {asymptote:.2g} | {before.slope:.2f} | {after.slope:.2f} | "
     row += f"{before.mae[2].mean():.1e} | {after.mae[2].mean():.1e} | {after.limit_error:.0e} |"
     if task.penalties:
-        errors, costs = [study(net, [200]).mae.mean() for net in nets.values()], [held_out(net, 200, 100) for net in nets.values()]
+        errors, costs = (
+            [study(net, [200]).mae.mean() for net in nets.values()],
+            [held_out(net, 200, 100) for net in nets.values()],
+        )
         axes[2].plot(errors, costs, "o-")
         for penalty, error, cost in zip(nets, errors, costs, strict=True):
             axes[2].annotate(f"λ = {penalty:g}", (error, cost), xytext=(5, 5), textcoords="offset points")

@@ -93,15 +93,24 @@ def signed_case(dim):
         return c * np.exp(-(np.maximum(x, 1 - x) ** 2 if s is None else s * (x - 0.5) ** 2).sum(1, keepdims=True))
 
     def limit(seed):
-        return jg.limit(jg.MPGNN([jg.MaxConv(Partial(jnp.multiply, jnp.array(sign))) for sign in signs(seed)]), gaussian_model(dim), one)
+        return jg.limit(
+            jg.MPGNN([jg.MaxConv(Partial(jnp.multiply, jnp.array(sign))) for sign in signs(seed)]),
+            gaussian_model(dim),
+            one,
+        )
 
     return f"max max max, ψ = ±z | Gaussian 1 | {dim}", limit, truth
 
 
 def main(draws: int = 3):
     """Print a table with each row's worst draw, at 256 nodes of a graph of 4096."""
-    cases, ratios = [random_case(*row) for row in RANDOM] + [f(dim) for f in (bump_case, signed_case) for dim in (4, 10)], []
-    print("| layers | kernel | d | true error | true ÷ `lim.error` | true ÷ MAE at n = 4096 |", "|---" * 6 + "|", sep="\n")
+    cases, ratios = (
+        [random_case(*row) for row in RANDOM] + [f(dim) for f in (bump_case, signed_case) for dim in (4, 10)],
+        [],
+    )
+    print(
+        "| layers | kernel | d | true error | true ÷ `lim.error` | true ÷ MAE at n = 4096 |", "|---" * 6 + "|", sep="\n"
+    )
     for name, limit, truth in cases:
         figures = []
         for seed in range(draws):

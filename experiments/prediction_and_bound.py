@@ -22,13 +22,19 @@ GRAPHS = {256: 800, 1024: 400, 4096: 100}  # One graph's MAE varies by half of i
 def trained(net, model):
     def loss(net, key):
         graph = model.sample(key, 200)
-        return jnp.mean((net(graph, graph.latents) - 0.05 * jnp.cos(jnp.pi * graph.latents.mean(1, keepdims=True))) ** 2)
+        return jnp.mean(
+            (net(graph, graph.latents) - 0.05 * jnp.cos(jnp.pi * graph.latents.mean(1, keepdims=True))) ** 2
+        )
 
     return jg.train(net, loss, optax.adam(0.01), KEY, steps=500).net
 
 
 def compare_predictions():
-    print("| layers | d | weights | " + " | ".join(f"n = {n}" for n in GRAPHS) + " | seconds for n = 10⁶ |", "|---" * 7 + "|", sep="\n")
+    print(
+        "| layers | d | weights | " + " | ".join(f"n = {n}" for n in GRAPHS) + " | seconds for n = 10⁶ |",
+        "|---" * 7 + "|",
+        sep="\n",
+    )
     for kind, dim in itertools.product(KINDS[:3], (2, 3)):
         model, random = gaussian_model(dim), network([kind] * 3, (dim, 4, 4, 4))
         for name, net in {"random": random, "trained": trained(random, model)}.items():
@@ -39,7 +45,9 @@ def compare_predictions():
             for n, graphs in GRAPHS.items():
                 measured = jg.convergence_study(lim, KEY, sizes=[n], repeats=graphs).mae[0]
                 predicted = np.asarray(theory.predict_mae(lim, KEY, n, draws=2000))
-                relative = np.hypot(*(values.std() / values.mean() / len(values) ** 0.5 for values in (measured, predicted)))
+                relative = np.hypot(
+                    *(values.std() / values.mean() / len(values) ** 0.5 for values in (measured, predicted))
+                )
                 cells.append(f"{measured.mean() / predicted.mean():.2f} ± {relative:.2f}")
             print(f"| {kind} | {dim} | {name} | {' | '.join(cells)} | {seconds:.1f} |", flush=True)
 
@@ -53,7 +61,9 @@ def compare_bounds(out):
             predicted = None if kind == "max" else [theory.predict_mae(lim, KEY, n, draws=400) for n in sizes]
             bound = [theory.mae_bound(lim, n) for n in sizes]
             study.plot(ax, label=f"L = {depth}", predicted=predicted, bound=bound).set_title(kind)
-            print(f"{kind}, L = {depth}: at n = 1024 the bound is {bound[2] / np.quantile(study.mae[2], 0.95):.1f} times the 95% quantile")
+            print(
+                f"{kind}, L = {depth}: at n = 1024 the bound is {bound[2] / np.quantile(study.mae[2], 0.95):.1f} times the 95% quantile"
+            )
     out.mkdir(parents=True, exist_ok=True)
     figure.savefig(out / "prediction_and_bound.png", dpi=130)
 

@@ -13,7 +13,9 @@ FLAT = jg.RandomGraphModel(lambda x, y: 1.0, jg.Uniform(1))
 
 
 def test_counterpart_is_the_expectation_over_m_neighbours():
-    found = jg.counterpart(jg.Aggregation(lambda z, others, w: z + others.max(0)), FLAT, identity, X, KEY, neighbors=9, draws=900)
+    found = jg.counterpart(
+        jg.Aggregation(lambda z, others, w: z + others.max(0)), FLAT, identity, X, KEY, neighbors=9, draws=900
+    )
     np.testing.assert_allclose(found.standard_error, np.sqrt(9 / 1100) / 30, rtol=0.15)  # The maximum is Beta(9, 1).
     assert found.settles and (np.abs(found.value - X - 0.9) < 4 * found.standard_error).all()
 
@@ -43,7 +45,11 @@ def test_pushed_model_has_the_same_limit_by_an_independent_rule():
     y = 1 + (np.e**2 - 1) * (t + 1) / 2  # The image has a density proportional to 1 / y.
     there = jg.limit(net, pushed.model, pushed.signal, rule=jg.Quadrature(y[:, None], weights / y))
     np.testing.assert_allclose(there(warp(X)), jg.limit(net, model, identity)(X), atol=1e-5)
-    np.testing.assert_allclose(jg.mae(there, pushed.model.sample(KEY, 30)), jg.mae(jg.limit(net, model, identity), model.sample(KEY, 30)), atol=1e-5)
+    np.testing.assert_allclose(
+        jg.mae(there, pushed.model.sample(KEY, 30)),
+        jg.mae(jg.limit(net, model, identity), model.sample(KEY, 30)),
+        atol=1e-5,
+    )
 
 
 def test_layers_are_equivariant_and_a_position_dependent_operator_is_not():

@@ -71,13 +71,19 @@ def test_attention_pays_for_the_error_in_its_weights():
     n, model = 10**8, jg.RandomGraphModel(lambda x, y: 1.0, jg.Uniform(1))
     net = jg.MPGNN([jg.Conv(identity), jg.Attention(identity, logits=lambda u, v, w: 3 * v[0])])
     t = np.sqrt(np.log(2 * n * 2 / 0.05) / (2 * (n - 1)))
-    assert theory.mae_bound(jg.limit(net, model, identity, resolution=-5), n) == pytest.approx(t * (1 + 3 / 2 + np.e**3))
+    assert theory.mae_bound(jg.limit(net, model, identity, resolution=-5), n) == pytest.approx(
+        t * (1 + 3 / 2 + np.e**3)
+    )
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_mixed_networks_on_atoms(seed):
     rng = np.random.default_rng(seed)
-    kinds, points, n = list(rng.permutation(["conv", "normalized", "gat", "gatv2", "max"])[:3]), rng.random((5, 2)), 10**9
+    kinds, points, n = (
+        list(rng.permutation(["conv", "normalized", "gat", "gatv2", "max"])[:3]),
+        rng.random((5, 2)),
+        10**9,
+    )
     net, w = make_net(kinds, 2, seed=seed), gram(points, points)
     exact = numpy_net(kinds, net, w, np.ones((5, 5)), points)
     counts = rng.multinomial(n, [0.2] * 5, 100)[:, None] - np.eye(5)
@@ -112,7 +118,9 @@ def test_what_is_missing_or_violated_is_named():
 
     with pytest.raises(ValueError, match=r'constants\["layers\[0\].psi"\] is missing.*floor'):
         bound(jg.Conv(jnp.floor))
-    assert bound(jg.Conv(jnp.floor), constants={"layers[0].psi": theory.Constants(low=0, high=1)}) == bound(jg.Conv(identity))
+    assert bound(jg.Conv(jnp.floor), constants={"layers[0].psi": theory.Constants(low=0, high=1)}) == bound(
+        jg.Conv(identity)
+    )
     radius = jg.RandomGraphModel(jg.RadiusKernel(0.1), jg.Uniform(1))
     ramp = jg.RandomGraphModel(jg.GaussianKernel(), jg.Density(jg.Uniform(1), lambda x: x[0], bound=1))
     guess = theory.estimate_volume_retention(ramp.distribution, KEY, r0=0.5, samples=1000)

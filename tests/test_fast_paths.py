@@ -111,7 +111,11 @@ def test_lowering(platform, monkeypatch):
 @pytest.mark.parametrize("layer", [jg.Conv, jg.MaxConv])
 @pytest.mark.parametrize(
     ("kernel", "dim", "width", "self_loops", "count"),
-    [(jg.GaussianKernel(0.5), 3, 2, False, N), (jg.LaplaceKernel(), 5, 19, True, 3001), (jg.GaussianKernel(), 1, 5, False, 7)],
+    [
+        (jg.GaussianKernel(0.5), 3, 2, False, N),
+        (jg.LaplaceKernel(), 5, 19, True, 3001),
+        (jg.GaussianKernel(), 1, 5, False, 7),
+    ],
 )
 def test_gpu_kernel_equals_tiles(layer, kernel, dim, width, self_loops, count):
     def loss(z, x, kernel):

@@ -31,7 +31,9 @@ def test_mae_with_the_default_rule(kind):
 
 def test_limit_found_by_search():
     def total(net, x):
-        return jnp.sum(WEIGH * jg.limit(net, jg.RandomGraphModel(user_kernel, jg.Uniform(3)), identity, resolution=-2)(x))
+        return jnp.sum(
+            WEIGH * jg.limit(net, jg.RandomGraphModel(user_kernel, jg.Uniform(3)), identity, resolution=-2)(x)
+        )
 
     x = np.random.default_rng(2).random((20, 3))
     assert_gradient_matches_differences(total, {"net": make_net(["max"], 3), "x": x}, step=1e-7, rtol=1e-3)

@@ -20,7 +20,13 @@ def matrix(*arguments, **options):
 
 def test_every_form_gives_the_same_graph():
     named = nx.relabel_nodes(nx.from_numpy_array(ADJACENCY), lambda k: f"node {39 - k}")
-    for form in ADJACENCY, ADJACENCY.tolist(), scipy.sparse.csr_array(ADJACENCY), scipy.sparse.coo_matrix(ADJACENCY), named:
+    for form in (
+        ADJACENCY,
+        ADJACENCY.tolist(),
+        scipy.sparse.csr_array(ADJACENCY),
+        scipy.sparse.coo_matrix(ADJACENCY),
+        named,
+    ):
         np.testing.assert_array_equal(matrix(form), ADJACENCY)
     index = RNG.permutation(np.argwhere(ADJACENCY)).T
     np.testing.assert_array_equal(matrix(edge_index=index, edge_weight=ADJACENCY[*index], size=40), ADJACENCY)
@@ -29,8 +35,16 @@ def test_every_form_gives_the_same_graph():
 @pytest.mark.parametrize(
     ("edges", "option", "choices"),
     [
-        ([(0, 1, 0.2), (0, 1, 0.3), (1, 0, 0.3), (1, 0, 0.2)], "duplicates", {"sum": [0, 0.5, 0.5, 0], "max": [0, 0.3, 0.3, 0]}),
-        ([(0, 0, 0.5), (0, 1, 1), (1, 0, 1)], "self_loops", {"keep": [0.5, 1, 1, 0], "drop": [0, 1, 1, 0], "add": [0.5, 1, 1, 1]}),
+        (
+            [(0, 1, 0.2), (0, 1, 0.3), (1, 0, 0.3), (1, 0, 0.2)],
+            "duplicates",
+            {"sum": [0, 0.5, 0.5, 0], "max": [0, 0.3, 0.3, 0]},
+        ),
+        (
+            [(0, 0, 0.5), (0, 1, 1), (1, 0, 1)],
+            "self_loops",
+            {"keep": [0.5, 1, 1, 0], "drop": [0, 1, 1, 0], "add": [0.5, 1, 1, 1]},
+        ),
         ([(0, 1, 0.5)], "directed", {"keep": [0, 0, 0.5, 0], "symmetrize": [0, 0.5, 0.5, 0]}),
         ([(0, 1, 4), (1, 0, 4)], "large_weights", {"keep": [0, 4, 4, 0], "rescale": [0, 1, 1, 0]}),
     ],
@@ -61,7 +75,10 @@ def test_a_study_compares_induced_subgraphs_with_the_whole():
 
 @pytest.mark.usefixtures("float32")
 def test_large_graphs_need_little_memory():
-    net, model = make_net(["conv", "gat", "max"], 3, 4), jg.RandomGraphModel(jg.GaussianKernel(), jg.Uniform(3), edges=jg.Bernoulli(0.1))
+    net, model = (
+        make_net(["conv", "gat", "max"], 3, 4),
+        jg.RandomGraphModel(jg.GaussianKernel(), jg.Uniform(3), edges=jg.Bernoulli(0.1)),
+    )
     graph = model.sample(jax.random.key(0), 50_000)
     compiled = jax.jit(lambda graph: net(graph, graph.latents)).lower(graph).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 5e8

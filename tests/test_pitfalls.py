@@ -104,7 +104,10 @@ def test_the_gradient_of_a_maximum_finds_its_winner(n):
 @pytest.mark.parametrize("tile", [2, 3])
 def test_a_tie_goes_to_the_first_neighbour(set_tiles, tile):
     set_tiles(tile, tile)
-    graph, blocks = jg.LatentGraph(one, column(0, 1, 2, 3)), jg.block_model(np.ones((2, 2))).sample(jax.random.key(0), 4)
+    graph, blocks = (
+        jg.LatentGraph(one, column(0, 1, 2, 3)),
+        jg.block_model(np.ones((2, 2))).sample(jax.random.key(0), 4),
+    )
     pairs = jg.MPGNN([lambda neighbors: neighbors.pair_max(lambda u, v, w: w * v)])
     for form in graph, graph.to_dense(), jg.as_graph(1 - np.eye(4)), blocks:
         for layer in BARE["max"], pairs:

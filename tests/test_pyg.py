@@ -47,7 +47,9 @@ def test_gcn(loops):
 @pytest.mark.parametrize(("layer", "aggr"), [(jg.Conv, "mean"), (jg.MaxConv, "max")])
 def test_sage(layer, aggr):
     theirs, p = prepared(pyg.nn.SAGEConv(3, 4, aggr))
-    ours = jg.Update(layer(identity), combine=lambda z, m: p["lin_r.weight"] @ z + p["lin_l.weight"] @ m + p["lin_l.bias"])
+    ours = jg.Update(
+        layer(identity), combine=lambda z, m: p["lin_r.weight"] @ z + p["lin_l.weight"] @ m + p["lin_l.bias"]
+    )
     assert_same(ours, theirs, weighted=False)
 
 
@@ -55,7 +57,9 @@ def test_sage(layer, aggr):
 def test_gat(loops):
     theirs, p = prepared(pyg.nn.GATConv(3, 4, heads=2, add_self_loops=loops, bias=False))
     score, per_head = jg.GATScore(3, heads=2, rngs=nnx.Rngs(0)), p["lin.weight"].reshape(2, 4, 3)
-    score.own[...], score.other[...] = (jnp.einsum("hc,hcd->dh", p[name][0], per_head) for name in ("att_dst", "att_src"))
+    score.own[...], score.other[...] = (
+        jnp.einsum("hc,hcd->dh", p[name][0], per_head) for name in ("att_dst", "att_src")
+    )
     assert_same(jg.Attention(lambda z: p["lin.weight"] @ z, logits=score), theirs, weighted=False, loops=loops)
 
 
@@ -78,6 +82,8 @@ def test_attention_with_the_weight_as_an_edge_feature(version):
     def logits(own, other, w):
         if version == 2:
             return p["att"][0] @ nnx.leaky_relu(p["lin_r.weight"] @ own + message @ other + edge * w, 0.2)
-        return nnx.leaky_relu(p["att_dst"][0] @ message @ own + p["att_src"][0] @ message @ other + p["att_edge"][0] @ edge * w, 0.2)
+        return nnx.leaky_relu(
+            p["att_dst"][0] @ message @ own + p["att_src"][0] @ message @ other + p["att_edge"][0] @ edge * w, 0.2
+        )
 
     assert_same(jg.Attention(lambda z: message @ z, logits=logits), theirs, weighted=True, loops=True)

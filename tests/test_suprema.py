@@ -65,7 +65,9 @@ def test_affine_messages_in_one_dimension():
     x = np.linspace(0, 1, 31)[:, None]
     roots = [np.clip((x - b / a + sign * np.sqrt((x + b / a) ** 2 + 2)) / 2, 0, 1) for sign in (1, -1)]
     exact = np.max([np.exp(-((x - y) ** 2)) * (a * y + b) for y in (0, 1, *roots)], 0)
-    np.testing.assert_allclose(jg.limit(jg.MaxConv(lambda y: a * y + b), gaussian_model(1), identity)(x), exact, atol=1e-7)
+    np.testing.assert_allclose(
+        jg.limit(jg.MaxConv(lambda y: a * y + b), gaussian_model(1), identity)(x), exact, atol=1e-7
+    )
 
 
 @pytest.mark.parametrize("dim", [2, 4])
@@ -83,10 +85,14 @@ def test_kernel_that_is_no_product(dim):
 def test_sphere_radius_and_density_supports():
     sphere = jg.RandomGraphModel(jg.GaussianKernel(2.0), jg.Sphere(3))
     x = sphere.distribution.sample(jax.random.key(0), 20)
-    np.testing.assert_allclose(jg.limit(jg.MaxConv(lambda z: -jnp.ones(1)), sphere, identity)(x), -np.exp(-1), atol=1e-4)
+    np.testing.assert_allclose(
+        jg.limit(jg.MaxConv(lambda z: -jnp.ones(1)), sphere, identity)(x), -np.exp(-1), atol=1e-4
+    )
     x = np.linspace(0, 1, 11)[:, None]
     radius = jg.RandomGraphModel(jg.RadiusKernel(0.25), jg.Uniform(1), edges=jg.Bernoulli())
-    np.testing.assert_allclose(jg.limit(jg.MaxConv(jnp.negative), radius, identity)(x), -np.maximum(x - 0.25, 0), atol=2e-4)
+    np.testing.assert_allclose(
+        jg.limit(jg.MaxConv(jnp.negative), radius, identity)(x), -np.maximum(x - 0.25, 0), atol=2e-4
+    )
     left = jg.RandomGraphModel(lambda x, y: 1.0, jg.Density(jg.Uniform(1), lambda y: 1.0 * (y[0] < 0.4), bound=1))
     np.testing.assert_allclose(jg.limit(jg.MaxConv(identity), left, identity)(x), 0.4, atol=2e-4)
 

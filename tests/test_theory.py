@@ -29,7 +29,9 @@ def test_lemma_holds_in_its_range_and_is_refused_outside():
         theory.sample_max_bound(3, theory.VolumeRetention(0.1, 2.5, 1), lipschitz=1)
 
 
-@pytest.mark.parametrize("distribution", [jg.Uniform(2), jg.Box([0, -1], [0.5, 2]), jg.Sphere(2), jg.Sphere(3)], ids=repr)
+@pytest.mark.parametrize(
+    "distribution", [jg.Uniform(2), jg.Box([0, -1], [0.5, 2]), jg.Sphere(2), jg.Sphere(3)], ids=repr
+)
 def test_volume_retention_is_below_what_samples_show(distribution):
     proved = theory.volume_retention(distribution)
     seen = theory.estimate_volume_retention(distribution, KEY, r0=proved.r0 / 2, samples=20000)

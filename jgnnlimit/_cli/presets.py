@@ -22,7 +22,9 @@ def check(settings: dict[str, Any], dims: tuple[int, ...]) -> None:
         ("--seed", [settings["seed"]], 0, 2**31 - 1),
     ):
         if not values or not all(smallest <= value <= largest for value in values):
-            raise ValueError(f"{flag} must be from {smallest} to {largest}, got {' '.join(map(str, values)) or 'nothing'}")
+            raise ValueError(
+                f"{flag} must be from {smallest} to {largest}, got {' '.join(map(str, values)) or 'nothing'}"
+            )
     _checks.positive(settings["scale"], "--scale")
 
 

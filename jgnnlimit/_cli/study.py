@@ -57,7 +57,10 @@ def study(
     if weights is None:
         defaults = {"depth": 3, "width": 4, "scale": 1.0}
         settings = {name: defaults[name] if value is None else value for name, value in settings.items()}
-        dims, aggregations = (2, 3, 5) if dims is None else dims, presets.AGGREGATIONS if aggregations is None else aggregations
+        dims, aggregations = (
+            (2, 3, 5) if dims is None else dims,
+            presets.AGGREGATIONS if aggregations is None else aggregations,
+        )
         presets.check(settings | {"seed": seed}, dims)
         if not aggregations:
             raise ValueError("--aggregations needs at least one of " + ", ".join(presets.AGGREGATIONS))

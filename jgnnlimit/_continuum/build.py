@@ -69,7 +69,9 @@ def _even_sample(distribution: Any, size: int, seed: int) -> Array:
         return distribution.place(jnp.asarray(sobol(distribution.cube_dim, size, seed)))
     if isinstance(distribution, Discrete):
         levels = (jnp.arange(size) + np.random.default_rng(seed).random()) / size
-        return distribution.points[jnp.searchsorted(jnp.cumsum(distribution.masses), levels * distribution.masses.sum())]
+        return distribution.points[
+            jnp.searchsorted(jnp.cumsum(distribution.masses), levels * distribution.masses.sum())
+        ]
     return MonteCarlo(size, seed=seed).nodes(distribution).points
 
 

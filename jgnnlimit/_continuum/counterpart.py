@@ -50,7 +50,14 @@ def on_sample(net: MPGNN, model: RandomGraphModel, x: Array, own: Array, neighbo
 
 
 def counterpart(
-    layer: Any, model: RandomGraphModel, signal: Any, x: ArrayLike, key: Array, *, neighbors: int = 1024, draws: int = 32
+    layer: Any,
+    model: RandomGraphModel,
+    signal: Any,
+    x: ArrayLike,
+    key: Array,
+    *,
+    neighbors: int = 1024,
+    draws: int = 32,
 ) -> Counterpart:
     """Estimate F_{P,m}(x) = E F(f(x), {(f(X_k), W(x, X_k))}) from `draws` samples of m = `neighbors` neighbours.
 

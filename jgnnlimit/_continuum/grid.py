@@ -15,7 +15,7 @@ from jax import Array, lax
 from jgnnlimit._graphs.distributions import Box
 from jgnnlimit._reductions.tiles import map_tiles, split
 
-_RUN = 8
+_RUN = 4
 
 
 class Table(NamedTuple):
@@ -86,7 +86,9 @@ def supremum(kernel: Any, box: Box, size: int, table: Table, x: Array) -> Array:
 
     def choose(x: Array) -> Array:
         unit = (x - jnp.array(box.low, x.dtype)) / jnp.asarray(np.subtract(box.high, box.low), x.dtype)
-        cell = (jnp.clip((unit * (size - 1)).astype("int32"), 0, size - 2) * strides.astype("int32")).sum(1, dtype="int32")
+        cell = (jnp.clip((unit * (size - 1)).astype("int32"), 0, size - 2) * strides.astype("int32")).sum(
+            1, dtype="int32"
+        )
         candidates = table.winners[cell[:, None] + corners]
         best = jnp.argmax(value_at(frozen, box, size, fixed, x, candidates), 1, keepdims=True)
         return jnp.take_along_axis(candidates, best, 1)[:, 0]

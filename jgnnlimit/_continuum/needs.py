@@ -68,7 +68,9 @@ class _Probe(Neighborhood):
     def apply(self, function: Callable[..., Array], *, masked: bool = False) -> Array:
         weights = self._others[:, 0]
         options = {"mask": weights > 0} if masked else {}
-        return self._record("apply", jax.vmap(lambda z: as_vector(function, "F")(z, self.own, weights, **options))(self.own))
+        return self._record(
+            "apply", jax.vmap(lambda z: as_vector(function, "F")(z, self.own, weights, **options))(self.own)
+        )
 
 
 def needs_of(net: MPGNN, signal: Any, point: jax.ShapeDtypeStruct) -> tuple[Needs, ...]:

@@ -32,12 +32,12 @@ class Plan:
         grid = self.grid and max(int(0.7 * self.grid) | 1, 3) - 2 * (self.grid == 5)
         while grid > 5 and math.gcd(self.grid - 1, grid - 1) > 2:
             grid -= 2
-        return self.replace(grid=grid and max(grid, 3), candidates=self.candidates // 4, multiset=self.multiset // 4, seed=seed)
+        return self.replace(
+            grid=grid and max(grid, 3), candidates=self.candidates // 4, multiset=self.multiset // 4, seed=seed
+        )
 
 
-def choose(
-    model: RandomGraphModel, needs: tuple[Needs, ...], rule: Rule | None, resolution: int
-) -> tuple[Rule, Plan]:
+def choose(model: RandomGraphModel, needs: tuple[Needs, ...], rule: Rule | None, resolution: int) -> tuple[Rule, Plan]:
     distribution, factor = model.distribution, 4.0**resolution
     rule = default_rule(model.kernel, distribution, kinks=uses(needs[:-1], MAXIMA)) if rule is None else rule
     rule, plan = rule.scaled(factor, distribution) if resolution else rule, Plan()

@@ -32,7 +32,9 @@ def cover(dim: int, size: int, seed: int) -> np.ndarray:
     """Points of the closed cube: its centre and corners, and Sobol points stretched so that many land on faces."""
     stretch = min(0.25, size ** (-1 / dim))
     points = np.clip(sobol(dim, size, seed) * (1 + 2 * stretch) - stretch, 0, 1)
-    corners = np.array(list(itertools.product((0, 1), repeat=dim))) if 2**dim <= size // 2 else points[size // 2 :].round()
+    corners = (
+        np.array(list(itertools.product((0, 1), repeat=dim))) if 2**dim <= size // 2 else points[size // 2 :].round()
+    )
     return np.concatenate([np.full((1, dim), 0.5), points[: size - len(corners) - 1], corners])
 
 

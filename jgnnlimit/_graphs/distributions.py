@@ -126,7 +126,9 @@ class Density(Continuous):
         values = jax.vmap(self.function)(base.sample(jax.random.key(0), 4096))
         if values.ndim != 1:
             raise ValueError(f"density must return a scalar, got shape {values.shape[1:]}")
-        if _checks.is_concrete(values, bound) and not (values.min() >= 0 and values.max() <= bound < 1e4 * values.mean()):
+        if _checks.is_concrete(values, bound) and not (
+            values.min() >= 0 and values.max() <= bound < 1e4 * values.mean()
+        ):
             raise ValueError(
                 f"density must lie in [0, bound] and average at least bound / 10000, but it runs from "
                 f"{values.min():.4g} to {values.max():.4g} with bound = {bound}"

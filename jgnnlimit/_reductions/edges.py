@@ -48,7 +48,9 @@ class Edges(Node):
 
         def tile(targets: PyTree, sources: PyTree, masses: Array) -> Array:
             weight, presence = on_all_pairs(self.pair, targets, sources[0])
-            return (masses * sources[1].T) @ jnp.where(presence, weight if presence.dtype == bool else weight * presence, 0)
+            return (masses * sources[1].T) @ jnp.where(
+                presence, weight if presence.dtype == bool else weight * presence, 0
+            )
 
         return self._reduce(tile, _total, self.targets, (self.sources, messages))
 
@@ -145,7 +147,9 @@ class Edges(Node):
 
         def one(target: PyTree, feature: PyTree, winner: Array, channel: Array) -> Array:
             weight, _ = self.pair(target, take(self.sources, winner))
-            return jnp.where(winner < 0, 0, function(feature, others[winner], jnp.where(winner < 0, 1, weight))[channel])
+            return jnp.where(
+                winner < 0, 0, function(feature, others[winner], jnp.where(winner < 0, 1, weight))[channel]
+            )
 
         winners = self.pair_winners(function, own, others)
         per_target = jax.vmap(lambda *row: jax.vmap(one, (None, None, 0, 0))(*row, jnp.arange(winners.shape[1])))
@@ -178,7 +182,9 @@ class Edges(Node):
 
         def known_shift(targets: PyTree, sources: PyTree, masses: Array) -> Array:
             c, logits = terms(targets, sources, masses)
-            return weigh(c if logits is None else c * jnp.exp(logits - jnp.moveaxis(targets[2], 0, -1)), sources, masses)
+            return weigh(
+                c if logits is None else c * jnp.exp(logits - jnp.moveaxis(targets[2], 0, -1)), sources, masses
+            )
 
         targets, sources = (self.targets, own), (self.sources, others, _with_ones(messages))
         if jax.eval_shape(function, own[0], others[0], self.masses[0])[1] is None:

@@ -55,7 +55,15 @@ def _reduce(edges: Any, messages: Array, mode: str) -> tuple[Array, Array]:
 
 
 def _launch(
-    targets: Array, sources: Array, masses: Array, messages: Array, *, profile: Any, mode: str, skip_self: bool, run: int
+    targets: Array,
+    sources: Array,
+    masses: Array,
+    messages: Array,
+    *,
+    profile: Any,
+    mode: str,
+    skip_self: bool,
+    run: int,
 ) -> tuple[Array, Array]:
     from jax.experimental.pallas import mosaic_gpu as plgpu  # Slow to import, and unused on a CPU.
 
@@ -117,7 +125,9 @@ def _launch(
     points = tiles.split(targets, row_blocks * rows)[0].T
     with jax.enable_x64(False):
         options = plgpu.CompilerParams(approx_math=True)
-        call = plgpu.kernel(kernel, grid=(row_blocks, shares), grid_names=("rows", "share"), compiler_params=options, **buffers)
+        call = plgpu.kernel(
+            kernel, grid=(row_blocks, shares), grid_names=("rows", "share"), compiler_params=options, **buffers
+        )
         parts = call(points, jnp.arange(row_blocks * rows, dtype="int32"), table)[:, :, :count]
     values, found = parts[:, :width], parts[:, -width:]
     if mode == "locate":

@@ -60,7 +60,9 @@ class KernelEdges(Edges):
         tiled = functools.partial(Edges.scan_max, locate=locate)
         if not self._is_fused(messages):
             return tiled(self, messages)
-        return lax.platform_dependent(self, messages, cuda=functools.partial(gpu.scan_max, locate=locate), default=tiled)
+        return lax.platform_dependent(
+            self, messages, cuda=functools.partial(gpu.scan_max, locate=locate), default=tiled
+        )
 
     def _is_fused(self, messages: Array) -> bool:
         return self.mesh is None and gpu.applies(self.kernel, self.targets[0], self.sources[0], messages)

@@ -66,7 +66,9 @@ def _run(arguments: Any, repeats: Array, size: int) -> tuple[Array, Array]:
 
     if jax.device_count() > 1:
         mesh, seeds = Mesh(np.array(jax.devices()), ("seeds",)), PartitionSpec("seeds")
-        on_device = jax.shard_map(on_device, mesh=mesh, in_specs=(PartitionSpec(), seeds), out_specs=seeds, check_vma=False)
+        on_device = jax.shard_map(
+            on_device, mesh=mesh, in_specs=(PartitionSpec(), seeds), out_specs=seeds, check_vma=False
+        )
     return on_device(arguments, repeats)
 
 

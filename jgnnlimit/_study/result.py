@@ -103,7 +103,7 @@ class Study:
         if broken.any():
             notes.append(f"The network or its limit is not finite at {listed(broken)}.")
         if self.at_floor.any():
-            advice = ' For float64, set JAX_ENABLE_X64=1 or pass --float64.' if self.dtype == "float32" else ""
+            advice = " For float64, set JAX_ENABLE_X64=1 or pass --float64." if self.dtype == "float32" else ""
             notes.append(
                 f"The MAE is exact to rounding at {listed(self.at_floor)}: it is at the {self.dtype} rounding floor, "
                 f"and is left out of the slope.{advice}"
@@ -113,12 +113,18 @@ class Study:
                 f"The limit is unresolved at {listed(unresolved)}: its own error is above 5% of the mean MAE, so read "
                 "those MAEs as uncertain by that error."
             )
-        if (unresolved := (self.pooled_limit_errors > RESOLVED * self.pooled.mean(1)) & ~self._at_floor(self.pooled)).any():
+        if (
+            unresolved := (self.pooled_limit_errors > RESOLVED * self.pooled.mean(1)) & ~self._at_floor(self.pooled)
+        ).any():
             notes.append(f"The limit's readout is unresolved at {listed(unresolved)}.")
         return notes
 
     def __repr__(self) -> str:
-        columns = {"mean MAE": self.mae.mean(1), "10%": np.quantile(self.mae, 0.1, 1), "90%": np.quantile(self.mae, 0.9, 1)}
+        columns = {
+            "mean MAE": self.mae.mean(1),
+            "10%": np.quantile(self.mae, 0.1, 1),
+            "90%": np.quantile(self.mae, 0.9, 1),
+        }
         columns |= {"mean RMS": self.rms.mean(1), "limit error": self.limit_errors}
         columns |= {f"{self.readout} pooled": self.pooled.mean(1)} if self.readout else {}
         marks = np.where(self.at_floor, "  rounding floor", np.where(self.resolved, "", "  unresolved"))

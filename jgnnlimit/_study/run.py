@@ -77,7 +77,9 @@ def _choose(level: _Level, chunk: cells.Chunk, refinements: int, floor: float) -
         # The margin allows for the mean over all graphs lying below the pilot's.
         target = 0.7 * RESOLVED * np.mean([row.mae for row in rows])
         pooled_target = 0.7 * RESOLVED * np.mean([row.pooled for row in rows])
-        coarse = rows[0].limit_error > max(target, floor / 2) or rows[0].pooled_limit_error > max(pooled_target, floor / 2)
+        coarse = rows[0].limit_error > max(target, floor / 2) or rows[0].pooled_limit_error > max(
+            pooled_target, floor / 2
+        )
         if not (coarse and refinements and level.finer):
             return level, rows
         level, refinements = level.finer, refinements - 1

@@ -49,7 +49,9 @@ def read_manifest(folder: Path, keys: set[str]) -> dict[str, Any]:
     except json.JSONDecodeError as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from error
     if isinstance(manifest, dict) and manifest.get("format", FORMAT) != FORMAT:
-        raise ValueError(f"{path} has format {manifest['format']!r}, and this release reads {FORMAT}; upgrade jgnnlimit")
+        raise ValueError(
+            f"{path} has format {manifest['format']!r}, and this release reads {FORMAT}; upgrade jgnnlimit"
+        )
     if not isinstance(manifest, dict) or not manifest.keys() >= {"format", "setup", *keys}:
         raise ValueError(f"{path} is not the manifest of this kind of study; choose another folder")
     return manifest
@@ -88,7 +90,9 @@ def read_rows(folder: Path) -> dict[tuple[int, int], Row]:
         return {}
     text, rows = _text(path), {}
     try:
-        lines = [(number, line) for number, line in enumerate(csv.reader(io.StringIO(text)), 1) if "".join(line).strip()]
+        lines = [
+            (number, line) for number, line in enumerate(csv.reader(io.StringIO(text)), 1) if "".join(line).strip()
+        ]
     except csv.Error as error:
         raise ValueError(f"{path} is not valid CSV: {error}") from error
     header = [name.strip() for name in lines[0][1]] if lines else []

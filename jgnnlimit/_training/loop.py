@@ -85,7 +85,13 @@ def train(
             new = optax.apply_updates(params, updates)
             finite = jnp.array([jnp.isfinite(a).all() for a in (value, *jax.tree.leaves((grad, new)))]).all()
             good = _select(jnp.isfinite(value), params, good)
-            return done + finite, finite, *_select(finite, (new, new_state), (params, state)), good, losses.at[done].set(value)
+            return (
+                done + finite,
+                finite,
+                *_select(finite, (new, new_state), (params, state)),
+                good,
+                losses.at[done].set(value),
+            )
 
         carry = jnp.int32(0), jnp.bool(True), params, state, good, jnp.zeros(_STEPS_AT_ONCE)
         return lax.while_loop(lambda carry: (carry[0] < count) & carry[1], step, carry)
@@ -126,7 +132,9 @@ def _resume(path: Path, net: PyTree, state: PyTree, probe: np.ndarray, steps: in
     content = weights.read(path)
     net, run = weights.restore_network(net, content, path), content.get("training")
     if run is None:
-        raise ValueError(f"{path} holds weights but no training run; load them with load_weights, and choose a new path")
+        raise ValueError(
+            f"{path} holds weights but no training run; load them with load_weights, and choose a new path"
+        )
     state = weights.restore(state, run["state"], f"the optimiser state in {path}")
     if not np.allclose(run["probe"], probe, rtol=1e-4, atol=0):
         raise ValueError(f"{path} is from a run with other initial weights, loss, optimiser or key; choose a new path")

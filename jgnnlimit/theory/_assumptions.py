@@ -133,6 +133,8 @@ def _grouped(net: MPGNN, model: Any, signal: Any, x: Array, key: Array, count: i
     def one(key: Array) -> tuple[Array, Array]:
         union = draw_neighbors(model, signal, key, group * count)
         parts = jax.tree.map(lambda a: a.reshape(group, count, -1), union)
-        return jax.vmap(lambda part: on_sample(net, model, x, own, part))(parts).mean(0), on_sample(net, model, x, own, union)
+        return jax.vmap(lambda part: on_sample(net, model, x, own, part))(parts).mean(0), on_sample(
+            net, model, x, own, union
+        )
 
     return lax.map(one, jax.random.split(key, 16))

@@ -54,7 +54,9 @@ def mae_bound(
     n, rho, layers = _checks.integer(n, "n", minimum=2), _checks.probability(rho, "rho"), lim.net.layers
     if not _checks.is_concrete(lim):
         raise TypeError("mae_bound runs on the host, outside jit, vmap and grad")
-    names = {"signal", "kernel", "distribution"} | {f"layers[{k}].{f}" for k in range(len(layers)) for f in ("psi", "logits")}
+    names = {"signal", "kernel", "distribution"} | {
+        f"layers[{k}].{f}" for k in range(len(layers)) for f in ("psi", "logits")
+    }
     if unknown := set(constants or {}) - names:
         raise ValueError(f"constants has unknown names {sorted(unknown)}; the choices are {sorted(names)}")
     prover = Prover(constants or {})
@@ -67,7 +69,9 @@ def mae_bound(
     for index, layer in enumerate(layers):
         name, kind = f"layers[{index}]", type(layer)
         if kind not in (Conv, NormalizedConv, Attention, MaxConv):
-            raise ValueError(f"mae_bound has no proof for {name}, a {kind.__name__}; see predict_mae and measure_assumptions")
+            raise ValueError(
+                f"mae_bound has no proof for {name}, a {kind.__name__}; see predict_mae and measure_assumptions"
+            )
         assert isinstance(layer, Conv | NormalizedConv | Attention | MaxConv)
         g, g_smooth = (prover.enclose(f"{name}.psi", layer.psi, x) for x in (z, smooth))
         spread = prover.require(g.high - g.low, f"the range of {name}.psi")
@@ -86,10 +90,14 @@ def mae_bound(
         else:
             low, high = g.low, g.high
             largest, mean, shift, relative = _ratio_weights(layer, name, kernel, weight, z, smooth, prover)
-            largest, mean, shift, relative = (np.repeat(x, len(spread) // np.size(x)) for x in (largest, mean, shift, relative))
+            largest, mean, shift, relative = (
+                np.repeat(x, len(spread) // np.size(x)) for x in (largest, mean, shift, relative)
+            )
             share = largest / mean * (t + loop)
             if kernel.low == 0 and share.max() > 0.5:
-                raise TooFewNodes(f"n = {n} is too small for a bound on {name}: with weights that reach 0, a node may be isolated")
+                raise TooFewNodes(
+                    f"n = {n} is too small for a bound on {name}: with weights that reach 0, a node may be isolated"
+                )
             error = g.gap + spread * (shift / 2 + share)
             lipschitz = times(spread / 2, relative)
         z, smooth = Interval(low, high, np.minimum(error, high - low)), Interval(low, high, lipschitz)
@@ -126,7 +134,9 @@ def _ratio_weights(
     layer: Any, name: str, kernel: KernelFacts, weight: Interval, z: Interval, smooth: Interval, prover: Prover
 ) -> tuple[Any, Any, Any, Any]:
     """For the weights c of a ratio, by head: sup c, inf ∫ c dP, the error of ln c, and the slope of c in x over ∫ c dP."""
-    if isinstance(layer, Attention) and (type(layer.logits) not in (GATScore, GATv2Score) or f"{name}.logits" in prover.supplied):
+    if isinstance(layer, Attention) and (
+        type(layer.logits) not in (GATScore, GATv2Score) or f"{name}.logits" in prover.supplied
+    ):
 
         def logits(*edge: Any) -> Any:
             return jnp.atleast_1d(layer.logits(*edge) if layer.c is None else jnp.log(layer.c(*edge)))
@@ -134,10 +144,19 @@ def _ratio_weights(
         out = prover.enclose(f"{name}.logits", logits, z, z, weight)
         prover.require([out.low, out.high], f"that c stays between two positive numbers in {name}")
         moving = weight._replace(gap=np.float64(kernel.lipschitz))
-        slope = prover.enclose(f"{name}.logits", logits, smooth, smooth._replace(gap=np.zeros_like(smooth.gap)), moving).gap
-        return np.exp(out.high - out.low), np.ones_like(out.low), prover.require(out.gap, f"that ln c is Lipschitz in {name}"), slope
+        slope = prover.enclose(
+            f"{name}.logits", logits, smooth, smooth._replace(gap=np.zeros_like(smooth.gap)), moving
+        ).gap
+        return (
+            np.exp(out.high - out.low),
+            np.ones_like(out.low),
+            prover.require(out.gap, f"that ln c is Lipschitz in {name}"),
+            slope,
+        )
     if not kernel.degree > 0:
-        raise ValueError(f'mae_bound needs degrees above 0 for {name}; pass constants["kernel"] with low > 0, if that holds')
+        raise ValueError(
+            f'mae_bound needs degrees above 0 for {name}; pass constants["kernel"] with low > 0, if that holds'
+        )
     # c = w exp(score), and a normalised convolution has the score 0.
     width, shift, slope = np.zeros(1), np.zeros(1), np.zeros(1)
     if isinstance(layer, Attention):

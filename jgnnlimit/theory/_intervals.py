@@ -128,7 +128,18 @@ _RULES: dict[str, Callable[..., Interval]] = {
     "sub": lambda a, b: _add(a, _negate(b)),
     "tanh": _increasing(np.tanh, lambda a: 1 / np.cosh(a.least) ** 2),
 }
-_MOVES = {"broadcast_in_dim", "concatenate", "copy", "reshape", "rev", "slice", "squeeze", "stack", "transpose", "unstack"}
+_MOVES = {
+    "broadcast_in_dim",
+    "concatenate",
+    "copy",
+    "reshape",
+    "rev",
+    "slice",
+    "squeeze",
+    "stack",
+    "transpose",
+    "unstack",
+}
 
 
 def _apply(equation: JaxprEqn, inputs: list[Any]) -> list[Any]:
@@ -143,7 +154,9 @@ def _apply(equation: JaxprEqn, inputs: list[Any]) -> list[Any]:
         numbers = [np.arange(sizes[k], sizes[k + 1], dtype="int32").reshape(x.low.shape) for k, x in enumerate(args)]
         moved = equation.primitive.bind(*numbers, **params)
         flat = [np.concatenate([np.ravel(x) for x in bound]) for bound in zip(*args, strict=True)]
-        return [Interval(*(x[np.asarray(m)] for x in flat)) for m in (moved if isinstance(moved, list | tuple) else [moved])]
+        return [
+            Interval(*(x[np.asarray(m)] for x in flat)) for m in (moved if isinstance(moved, list | tuple) else [moved])
+        ]
     if name == "convert_element_type" and params["new_dtype"] in (np.float32, np.float64):
         out = args[0]
     elif name == "dot_general":

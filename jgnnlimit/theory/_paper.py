@@ -70,12 +70,16 @@ def estimate_volume_retention(
     dim, tree = dim or distribution.intrinsic_dim, KDTree(points)
     outermost = np.argsort(np.linalg.norm(points - points.mean(0), axis=1))[-500:]
     centres = np.concatenate([points[:500], points[outermost]])
-    counts = {r: tree.query_ball_point(centres, r, p=np.inf, return_length=True).min() - 1 for r in (r0, r0 / 2, r0 / 4)}
+    counts = {
+        r: tree.query_ball_point(centres, r, p=np.inf, return_length=True).min() - 1 for r in (r0, r0 / 2, r0 / 4)
+    }
     kappa = min(count / (samples - 1) / (2 * r) ** dim for r, count in counts.items() if count >= 30 or r == r0)
     return VolumeRetention(r0, float(kappa), dim, proved=False)
 
 
-def sample_max_bound(n: int, retention: VolumeRetention, *, lipschitz: float, width: int = 1, rho: float = 0.05) -> float:
+def sample_max_bound(
+    n: int, retention: VolumeRetention, *, lipschitz: float, width: int = 1, rho: float = 0.05
+) -> float:
     """Lemma 6.1: with probability 1 - rho, the maximum of g over n samples is within this of its supremum.
 
     g has `width` channels and the given Lipschitz constant. The lemma holds only once its radius is at most r0.
@@ -99,7 +103,9 @@ def proved(retention: VolumeRetention) -> VolumeRetention:
 def _log_union(n: int, depth: int, width: int, rho: float) -> float:
     """ln(n 2^depth width / rho)."""
     n, depth = _checks.integer(n, "n", minimum=2), _checks.integer(depth, "depth", minimum=1)
-    return math.log(n * _checks.integer(width, "width", minimum=1) / _checks.probability(rho, "rho")) + depth * math.log(2)
+    return math.log(
+        n * _checks.integer(width, "width", minimum=1) / _checks.probability(rho, "rho")
+    ) + depth * math.log(2)
 
 
 def bounded_difference_rate(
