@@ -87,7 +87,8 @@ def examine(task, kind, steps, axes):
     axes[1].axhline(asymptote, color="0.4", linestyle="--", label="limit")
     axes[1].set(xlabel="test size $n$", ylabel="loss ÷ best constant's")
     axes[1].legend(frameon=False)
-    row = f"| {kind} | {losses[200]:.2g} | {losses[20000]:.2g} | {asymptote:.2g} | {before.slope:.2f} | {after.slope:.2f} | "
+    row = f"| {kind} | {losses[200]:.2g} | {losses[20000]:.2g} | {asymptote:.2g} | "
+    row += f"{before.slope:.2f} | {after.slope:.2f} | "
     row += f"{before.mae[2].mean():.1e} | {after.mae[2].mean():.1e} | {after.limit_error:.0e} |"
     if task.penalties:
         errors, costs = (
@@ -110,7 +111,8 @@ def main(out: Path = Path("out"), steps: int = 3000):
     for name, task in {"wave": wave(), "communities": communities()}.items():
         rows = 3 if task.penalties else 2
         figure = Figure(figsize=(14, 3.2 * rows), layout="constrained")
-        header = "| layers | loss, n = 200 | n = 20,000 | limit | slope before | after | MAE before, n = 1024 | after | limit's error |"
+        header = "| layers | loss, n = 200 | n = 20,000 | limit | slope before | after | "
+        header += "MAE before, n = 1024 | after | limit's error |"
         print(name, header + " with λ = 1 |" * bool(task.penalties), sep="\n")
         for kind, axes in zip(KINDS, figure.subplots(rows, 4).T, strict=True):
             examine(task, kind, steps, axes)

@@ -61,9 +61,8 @@ def compare_bounds(out):
             predicted = None if kind == "max" else [theory.predict_mae(lim, KEY, n, draws=400) for n in sizes]
             bound = [theory.mae_bound(lim, n) for n in sizes]
             study.plot(ax, label=f"L = {depth}", predicted=predicted, bound=bound).set_title(kind)
-            print(
-                f"{kind}, L = {depth}: at n = 1024 the bound is {bound[2] / np.quantile(study.mae[2], 0.95):.1f} times the 95% quantile"
-            )
+            ratio = bound[2] / np.quantile(study.mae[2], 0.95)
+            print(f"{kind}, L = {depth}: at n = 1024 the bound is {ratio:.1f} times the 95% quantile")
     out.mkdir(parents=True, exist_ok=True)
     figure.savefig(out / "prediction_and_bound.png", dpi=130)
 

@@ -40,7 +40,8 @@ def main(out: Path = Path("out"), quick: bool = False):
         study.plot(right, label=name)
         errors[name] = study.pooled.mean(1)
         print(
-            f"{name}: pooled error {errors[name][-1]:.2g} at n = {sizes[-1]}, slope {study.pooled_slope:.2f}; MAE slope {study.slope:.2f}"
+            f"{name}: pooled error {errors[name][-1]:.2g} at n = {sizes[-1]}, "
+            f"slope {study.pooled_slope:.2f}; MAE slope {study.slope:.2f}"
         )
     out.mkdir(parents=True, exist_ok=True)
     figure.savefig(out / "sparse_gcn.png", dpi=130)

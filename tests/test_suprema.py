@@ -72,7 +72,7 @@ def test_affine_messages_in_one_dimension():
 
 @pytest.mark.parametrize("dim", [2, 4])
 def test_kernel_that_is_no_product(dim):
-    # With W = 1 / (1 + |x - y|²), the message -1 picks the farthest corner. A Laplace cone steeper than W picks its tip.
+    # With a Cauchy kernel, the message -1 picks the farthest corner. A Laplace cone steeper than W picks its tip.
     x, tip = np.random.default_rng(0).random((50, dim)), np.linspace(0.3, 0.8, dim)
     cauchy = jg.RandomGraphModel(lambda x, y: 1 / (1 + jnp.sum((x - y) ** 2)), jg.Uniform(dim))
     lim = jg.limit(jg.MaxConv(lambda z: -jnp.ones(1)), cauchy, identity)

@@ -51,5 +51,5 @@ def network(aggregation: Aggregation, depth: int, width: int, seed: int, *, out:
 
 
 def target(x: Array) -> Array:
-    """What `jgnnlimit train` regresses: a wave along the cube's diagonal, of a size that every aggregation can reach."""
+    """What `jgnnlimit train` regresses: a wave along the cube's diagonal, small enough for every aggregation."""
     return 0.05 * jnp.cos(jnp.pi * x.mean(-1, keepdims=True))

@@ -83,9 +83,7 @@ def train(
     history = "".join(f"{step},{value}\n" for step, value in enumerate(result.history))
     write_atomically(out / "history.csv", f"step,loss\n{history}".encode())
     held_out = jax.jit(lambda net: loss(net, test_key, 100, 0.0))
-    print(
-        f"Held-out loss, as a share of the best constant's: {held_out(net):.3g} before, {held_out(result.net):.3g} after"
-    )
+    print(f"Held-out loss over the best constant's: {held_out(net):.3g} before, {held_out(result.net):.3g} after")
     print(f"Wrote {out / 'weights.msgpack'}. To study it: jgnnlimit study --weights {out} --out DIR")
 
 

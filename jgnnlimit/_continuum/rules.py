@@ -61,8 +61,8 @@ class GaussLegendre(Rule):
     def nodes(self, distribution: Any) -> Nodes:
         if self.count(distribution) > MOST_NODES or self.order > _HIGHEST_ORDER:
             raise ValueError(
-                f"GaussLegendre({self.order}) has {self.order}^{distribution.cube_dim} nodes, past the limit of 2^20 in "
-                f"all and {_HIGHEST_ORDER} on an axis; use Sobol, or leave rule out"
+                f"GaussLegendre({self.order}) has {self.order}^{distribution.cube_dim} nodes, past the limit of 2^20 "
+                f"in all and {_HIGHEST_ORDER} on an axis; use Sobol, or leave rule out"
             )
         points, weights = _legendre(self.order)
         index = np.indices((self.order,) * distribution.cube_dim).reshape(distribution.cube_dim, -1).T

@@ -61,7 +61,7 @@ def ascend(objective: Callable[[Array], Array], start: Array) -> Array:
         return (jnp.clip(jnp.where(lost, best, units) + sizes * signs, 0, 1), sizes, signs, best, top), None
 
     lowest = jnp.full(len(start), -jnp.inf, jax.eval_shape(objective, start).dtype)
-    state = start, jnp.full_like(start, 1 / 32), jnp.zeros_like(start), start, lowest
+    state: tuple[Array, ...] = start, jnp.full_like(start, 1 / 32), jnp.zeros_like(start), start, lowest
     return lax.scan(step, state, length=_ASCENT_STEPS)[0][3]
 
 

@@ -62,8 +62,8 @@ class RandomGraphModel(Model):
     """Graphs whose nodes are drawn from `distribution` (P) and joined by `kernel` (W).
 
     `kernel(x, y)` is symmetric with values in [0, 1]. `distribution` is a built-in one, a function `(key, n) -> (n,
-    dim)`, or an object with such a `sample` method. By default the graph is complete with weights W; `edges=Bernoulli()`
-    draws edges instead. `quadratic=True` evaluates every pair even where a linear-time path exists.
+    dim)`, or an object with such a `sample` method. By default the graph is complete with weights W;
+    `edges=Bernoulli()` draws edges instead. `quadratic=True` evaluates every pair even where a linear-time path exists.
     """
 
     def __init__(
@@ -77,7 +77,7 @@ class RandomGraphModel(Model):
     ) -> None:
         if edges is not None and not isinstance(edges, Bernoulli):
             raise TypeError(f"edges must be None or Bernoulli(...), got {edges!r}")
-        self.distribution = as_distribution(distribution)
+        self.distribution: Any = as_distribution(distribution)
         self.kernel = as_kernel(kernel, lambda: self.distribution.sample(jax.random.key(0), 64))
         self.self_loops, self.edges, self.quadratic = bool(self_loops), edges, bool(quadratic)
 

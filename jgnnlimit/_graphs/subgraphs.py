@@ -121,7 +121,8 @@ def _from(graph: Any) -> EdgeList:
         return table[:, 0].astype(int), table[:, 1].astype(int), table[:, 2], len(numbers)
     if np.ndim(graph) != 2 or np.shape(graph)[0] != np.shape(graph)[1]:
         raise ValueError(f"graph must be a square matrix, a NetworkX graph or PyG data, got shape {np.shape(graph)}")
-    matrix = scipy.sparse.coo_array(graph if scipy.sparse.issparse(graph) else np.asarray(graph))
+    entries: Any = graph if scipy.sparse.issparse(graph) else np.asarray(graph)
+    matrix = scipy.sparse.coo_array(entries)
     stored = matrix.data != 0
     return matrix.col[stored], matrix.row[stored], matrix.data[stored], matrix.shape[0]
 

@@ -72,7 +72,8 @@ class Attention(MessageLayer):
         return neighbors.attend(self.psi, c=self.c, logits=self.logits)
 
     def _diagnose(self, neighbors: Neighborhood) -> None:
-        if (c := self.c) is not None and (worst := neighbors.pair_max(lambda *edge: -c(*edge)).max()) > 0:
+        c: Any = self.c
+        if c is not None and (worst := neighbors.pair_max(lambda *edge: -c(*edge)).max()) > 0:
             raise ValueError(f"c must be positive, but it reaches {-worst:.4g}; for signed scores, pass logits=")
 
 

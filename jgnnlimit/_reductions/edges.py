@@ -152,8 +152,10 @@ class Edges(Node):
             )
 
         winners = self.pair_winners(function, own, others)
-        per_target = jax.vmap(lambda *row: jax.vmap(one, (None, None, 0, 0))(*row, jnp.arange(winners.shape[1])))
-        return map_tiles(jax.checkpoint(lambda rows: per_target(*rows)), (self.targets, own, winners), 4096)
+        per_target = jax.vmap(jax.vmap(one, (None, None, 0, 0)), (0, 0, 0, None))
+        channels = jnp.arange(winners.shape[1])
+        tile = jax.checkpoint(lambda rows: per_target(rows[0], rows[1], rows[2], channels))
+        return map_tiles(tile, (self.targets, own, winners), 4096)
 
     def attend(self, function: PairFunction, own: Array, others: Array, messages: Array) -> Array:
         """The mean of messages of shape (sources, heads, width), under each head's weights c exp(logits).

@@ -81,7 +81,7 @@ def _joined(value: Any) -> Any:
 def _apply(equation: JaxprEqn, inputs: list[Any]) -> list[Any]:
     name, params = equation.primitive.name, equation.params
     shapes = [getattr(variable.aval, "shape", ()) for variable in equation.invars]
-    shape = getattr(equation.outvars[0].aval, "shape", ()) if equation.outvars else ()
+    shape: Any = getattr(equation.outvars[0].aval, "shape", ()) if equation.outvars else ()
 
     def coordinates(value: Any) -> list[Any]:
         return value if isinstance(value, list) else _columns(value) if jnp.ndim(value) else [value]

@@ -27,7 +27,8 @@ class Study:
     - `slope` and `slope_interval`: the log-log slope of the mean MAE, and its 95% bootstrap interval. Sizes at the
       rounding floor are left out, and with fewer than two sizes left the slope is NaN.
     - `limit_errors`: the limit's own error at each size; `limit_error` is that of the finest limit used.
-    - `resolved`: for each size, whether that error is under 5% of the mean MAE. `at_floor`: whether the MAE is rounding.
+    - `resolved`: for each size, whether that error is under 5% of the mean MAE.
+    - `at_floor`: for each size, whether the MAE is only rounding.
     - `limit_spread`: the largest range of a channel of the limit. `theory_slope`: the paper's rate, without logarithms.
     - With a `readout`: `pooled`, `pooled_slope`, `pooled_slope_interval` and `pooled_limit_errors`.
     - `notes`: sentences on whatever limits the meaning of these figures.

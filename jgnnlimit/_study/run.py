@@ -35,7 +35,7 @@ class _Level:
     @functools.cached_property
     def finer(self) -> "_Level | None":
         refined = self.lim._refined(_LARGEST_WORK)
-        return refined and _Level(refined, self.readout)
+        return None if refined is None else _Level(refined, self.readout)
 
     @functools.cached_property
     def companions(self) -> list[Limit]:
@@ -185,7 +185,12 @@ def _manifest(base: _Level, seed: np.ndarray, refinements: int) -> dict[str, Any
     latents, outputs = (array[0] for array in cells.run_chunk(lim, seed, n, 0))
     values = cells.limit_at(lim, np.asarray(model.graph.latents) if whole else latents)
     if not (np.isfinite(outputs).all() and np.isfinite(values).all()):
-        mae(lim, model.sample(jax.random.fold_in(jax.random.fold_in(jax.random.wrap_key_data(seed), n), 0), n))
+        mae(
+            lim,
+            model.sample(
+                jax.random.fold_in(jax.random.fold_in(jax.random.wrap_key_data(jax.device_put(seed)), n), 0), n
+            ),
+        )
         raise ValueError("the network or its limit gives NaN or inf; check the signal, the kernel and the weights")
     leaves = [np.asarray(leaf, float) for leaf in jax.tree.leaves((lim.net, lim.signal)) if leaf.dtype.kind in "fiub"]
     return {

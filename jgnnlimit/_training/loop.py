@@ -61,11 +61,15 @@ def train(
         raise ValueError("net has no weights to train; build psi from MLP or another flax module")
 
     def only_trained(arrays: list[Any]) -> PyTree:
-        return structure.unflatten([jnp.asarray(a) if on else None for a, on in zip(arrays, trained, strict=True)])
+        return jax.tree.unflatten(
+            structure, [jnp.asarray(a) if on else None for a, on in zip(arrays, trained, strict=True)]
+        )
 
     def whole(params: PyTree) -> PyTree:
         values = iter(jax.tree.leaves(params))
-        return structure.unflatten([next(values) if on else leaf for leaf, on in zip(leaves, trained, strict=True)])
+        return jax.tree.unflatten(
+            structure, [next(values) if on else leaf for leaf, on in zip(leaves, trained, strict=True)]
+        )
 
     def scalar_loss(params: PyTree, key: Array) -> Array:
         if jnp.shape(value := loss(whole(params), key)) != ():

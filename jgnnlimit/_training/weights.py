@@ -78,7 +78,9 @@ def restore(like: Net, saved: dict[str, np.ndarray], source: str) -> Net:
     if differences:
         raise ValueError(f"{source} does not fit: " + "; ".join(differences[:4]) + "; ..." * (len(differences) > 4))
     leaves = [
-        jax.random.wrap_key_data(saved[name]) if _is_key(leaf) else jnp.asarray(saved[name], expected[name].dtype)
+        jax.random.wrap_key_data(jnp.asarray(saved[name]))
+        if _is_key(leaf)
+        else jnp.asarray(saved[name], expected[name].dtype)
         for name, leaf in named_arrays(like).items()
     ]
     return jax.tree.unflatten(jax.tree.structure(like), leaves)

@@ -45,7 +45,7 @@ def mae_bound(
 ) -> float:
     """A number that the MAE of a graph of n nodes exceeds with probability at most `rho`.
 
-    It covers `Conv`, `NormalizedConv`, `Attention` and `MaxConv` in any order, and refers to the exact limit. Ranges and
+    It covers `Conv`, `NormalizedConv`, `Attention` and `MaxConv` in any order, against the exact limit. Ranges and
     Lipschitz constants come from interval arithmetic. Where that fails, an error names the entry of `constants` to
     supply: "signal", "kernel", "distribution" (the box around its support), "layers[k].psi" or "layers[k].logits"
     (which is ln c). `retention` is for max layers on a distribution that `volume_retention` does not know.
@@ -133,10 +133,9 @@ def _max_gap(
 def _ratio_weights(
     layer: Any, name: str, kernel: KernelFacts, weight: Interval, z: Interval, smooth: Interval, prover: Prover
 ) -> tuple[Any, Any, Any, Any]:
-    """For the weights c of a ratio, by head: sup c, inf ∫ c dP, the error of ln c, and the slope of c in x over ∫ c dP."""
-    if isinstance(layer, Attention) and (
-        type(layer.logits) not in (GATScore, GATv2Score) or f"{name}.logits" in prover.supplied
-    ):
+    """For a ratio's weights c, by head: sup c, inf ∫ c dP, the error of ln c, and the slope of c in x over ∫ c dP."""
+    attends = type(layer) is Attention
+    if attends and (type(layer.logits) not in (GATScore, GATv2Score) or f"{name}.logits" in prover.supplied):
 
         def logits(*edge: Any) -> Any:
             return jnp.atleast_1d(layer.logits(*edge) if layer.c is None else jnp.log(layer.c(*edge)))
@@ -159,7 +158,7 @@ def _ratio_weights(
         )
     # c = w exp(score), and a normalised convolution has the score 0.
     width, shift, slope = np.zeros(1), np.zeros(1), np.zeros(1)
-    if isinstance(layer, Attention):
+    if attends:
         score = layer.logits.score
         out = prover.enclose(f"{name}.logits", score, z, z)
         width, shift = prover.require(out.high - out.low, f"the range of the score in {name}"), out.gap

@@ -17,9 +17,9 @@ from jgnnlimit._jaxpr import evaluate, interpret
 class Interval(NamedTuple):
     """Two arrays lie in [low, high], and differ by at most `gap`."""
 
-    low: np.ndarray
-    high: np.ndarray
-    gap: np.ndarray
+    low: Any
+    high: Any
+    gap: Any
 
     @property
     def size(self) -> np.ndarray:

@@ -59,7 +59,7 @@ def _peaks(net: Any, model: Any, signal: Any, needs: Any, nodes: Nodes, key: Arr
     kept = 512 if len(points) <= 256 else 1024 if len(points) <= 1024 else 4096  # A finer rule means a rougher field.
     graphs = lax.map(lambda key: _outermost(model, key, n, kept), jax.random.split(points_key, _GRAPHS))
     graphs = lax.stop_gradient(graphs)
-    # The empirical masses fluctuate with covariance diag(p) - p pᵀ. `build` scales masses to sum to 1, which gives - p pᵀ.
+    # Empirical masses have covariance diag(p) - p pᵀ. The second term comes from `build` scaling masses to sum to 1.
     noise = jax.random.normal(noise_key, (_GRAPHS, -(-draws // _GRAPHS), len(masses)), masses.dtype)
     roots = jnp.where(masses > 0, jnp.sqrt(jnp.where(masses > 0, masses, 1)), 0)
 
