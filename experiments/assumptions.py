@@ -7,10 +7,12 @@ from networks import KINDS, gaussian_model, identity, network
 from jgnnlimit import theory
 
 
-def main(draws: int = 1 << 16):
+def main(draws: int = 4096):
     """Print the table. Slopes are of logarithms on ln(n - 1), and all figures are estimates from below."""
     print(
-        "| layer | slope of D_n | a_n at n = 65 | slope of a_n | μ | λ | Corollary 6.1.1 |", "|---" * 7 + "|", sep="\n"
+        "| layer | slope of D_n | a_n at n = 1025 | slope of a_n | μ | λ | Corollary 6.1.1 |",
+        "|---" * 7 + "|",
+        sep="\n",
     )
     for kind in KINDS:
         found = theory.measure_assumptions(

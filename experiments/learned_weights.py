@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import tyro
+from flax import nnx
 from matplotlib.figure import Figure
 from networks import KINDS, gaussian_model, identity, network
 from scipy.special import ndtri
@@ -40,8 +41,8 @@ class Task(NamedTuple):
 
 
 def wave():
-    size = 0.05 * (0.5 - 2 / np.pi**2) ** 0.5
-    return Task(gaussian_model(2, 0.5), identity, 2, lambda x: 0.05 * jnp.cos(jnp.pi * x.mean(1)), size, (0.3, 1.0))
+    size = (0.5 - 2 / np.pi**2) ** 0.5
+    return Task(gaussian_model(2, 0.3), identity, 2, lambda x: jnp.cos(jnp.pi * x.mean(1)), size, (0.3, 1.0))
 
 
 def communities():
@@ -75,7 +76,8 @@ def examine(task, kind, steps, axes):
     def study(net, sizes=SIZES):
         return jg.convergence_study(jg.limit(net, task.model, task.signal), TEST_KEY, sizes=sizes, repeats=40)
 
-    start = network([kind] * 2, (task.inputs, 8, 1))
+    first, second = network([kind] * 2, (task.inputs, 8, 8)).layers
+    start = jg.MPGNN([first, jg.Update(second, activation=jg.MLP((8, 1), activation=jnp.positive, rngs=nnx.Rngs(1)))])
     nets = {penalty: train(task, start, penalty, steps) for penalty in (0, *task.penalties)}
     before, after = study(start), study(nets[0])
     before.plot(axes[0], label="random")

@@ -37,19 +37,21 @@ def model(dim: int, scale: float) -> jg.RandomGraphModel:
     return jg.RandomGraphModel(jg.GaussianKernel(scale), jg.Uniform(dim))
 
 
-def network(aggregation: Aggregation, depth: int, width: int, seed: int, *, out: int | None = None) -> jg.MPGNN:
-    """Layers with ψ(z) = tanh(z A + b). For one seed, all aggregations share their ψ."""
+def network(aggregation: Aggregation, depth: int, width: int, seed: int, *, readout: bool = False) -> jg.MPGNN:
+    """Layers with ψ(z) = tanh(z A + b). For one seed, all aggregations share their ψ. A `readout` is affine."""
     messages, scores = nnx.Rngs(seed), nnx.Rngs(jax.random.fold_in(jax.random.key(seed), 2**30))
-    widths, layers = [2, *[width] * (depth - 1), out or width], list[jg.Layer]()
+    widths, layers = [2, *[width] * depth], list[jg.Layer]()
     for fan_in, fan_out in zip(widths, widths[1:], strict=False):
         psi = jg.MLP((fan_in, fan_out), rngs=messages)
         if aggregation == "attention":
             layers.append(jg.Attention(psi, logits=jg.GATScore(fan_in, rngs=scores)))
         else:
             layers.append({"conv": jg.Conv, "normalized": jg.NormalizedConv, "max": jg.MaxConv}[aggregation](psi))
+    if readout:  # A max of weighted messages cannot go far below 0 by itself, as distant nodes offer nearly 0.
+        layers[-1] = jg.Update(layers[-1], activation=jg.MLP((width, 1), activation=jnp.positive, rngs=messages))
     return jg.MPGNN(layers)
 
 
 def target(x: Array) -> Array:
-    """What `jgnnlimit train` regresses: a wave along the cube's diagonal, small enough for every aggregation."""
-    return 0.05 * jnp.cos(jnp.pi * x.mean(-1, keepdims=True))
+    """What `jgnnlimit train` regresses: a wave along the cube's diagonal."""
+    return jnp.cos(jnp.pi * x.mean(-1, keepdims=True))

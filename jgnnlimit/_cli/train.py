@@ -23,10 +23,10 @@ def train(
     aggregation: Aggregation = "conv",
     dim: int = 2,
     size: int = 200,
-    steps: int = 1500,
+    steps: int = 3000,
     depth: int = 2,
     width: int = 8,
-    scale: float = 0.5,
+    scale: float = 0.3,
     learning_rate: float = 0.01,
     penalty: float = 0.0,
     seed: int = 0,
@@ -41,7 +41,7 @@ def train(
         size: Nodes in a training graph. Each step draws four new graphs.
         steps: Steps of Adam.
         depth: Layers in the network.
-        width: Channels in a hidden layer.
+        width: Channels in a layer.
         scale: The kernel is exp(-|x - y|² / scale²).
         learning_rate: Adam's first step size, which decays with the step.
         penalty: Weight of the MAE in the loss. Both terms are relative to the target's spread.
@@ -78,7 +78,7 @@ def train(
 
     # The schedule does not depend on `steps`, so a run can be extended.
     optimizer = optax.adam(lambda step: learning_rate / (1 + step / 300))
-    net = presets.network(aggregation, depth, width, seed, out=1)
+    net = presets.network(aggregation, depth, width, seed, readout=True)
     result = jg.train(net, loss, optimizer, train_key, steps=steps, path=out / "weights.msgpack")
     history = "".join(f"{step},{value}\n" for step, value in enumerate(result.history))
     write_atomically(out / "history.csv", f"step,loss\n{history}".encode())
@@ -92,5 +92,5 @@ def trained_network(folder: Path) -> tuple[jg.MPGNN, dict[str, Any]]:
     setup = store.read_manifest(folder, set())["setup"] if (folder / "manifest.json").is_file() else {}
     if setup.get("command") != "train":
         raise ValueError(f"--weights must be a folder that `jgnnlimit train` wrote, and {folder} is not")
-    net = presets.network(*(setup[name] for name in ("aggregation", "depth", "width", "seed")), out=1)
+    net = presets.network(*(setup[name] for name in ("aggregation", "depth", "width", "seed")), readout=True)
     return jg.load_weights(net, folder / "weights.msgpack"), setup

@@ -31,7 +31,7 @@ _POINTS = 16  # Where the layer is evaluated, and the places that one neighbour 
 class Assumptions:
     """Estimates from below, found by search, with one value for each of `sizes`.
 
-    - `bounded_differences` (D_n, Definition 6.1) and `difference_slope`, its log-log slope.
+    - `bounded_differences` (D_n, Definition 6.1) and `difference_slope`, its log-log slope at the largest sizes.
     - `bias` (a_{n-1}, eq. 14), its `bias_error`, and `bias_slope`, which is NaN where the bias is within that error.
     - `own_lipschitz` (μ) and `multiset_lipschitz` (λ) of Assumption 6.1.
     - `corollary_applies`: whether D_n = o(1/√(n ln n)) and a_n → 0 look true, as Corollary 6.1.1 asks.
@@ -49,12 +49,13 @@ class Assumptions:
 
 
 def measure_assumptions(
-    layer: Any, model: Any, signal: Any, key: Array, *, sizes: Sequence[int] = (9, 17, 33, 65), draws: int = 4096
+    layer: Any, model: Any, signal: Any, key: Array, *, sizes: Sequence[int] = (65, 257, 1025), draws: int = 2048
 ) -> Assumptions:
     """Measure D_n, a_n, μ and λ of one layer on `signal`, and fit how they scale with n.
 
-    They are suprema, and a search finds them only from below. The bias is averaged over `draws` neighbourhoods; it is
-    small, so small sizes show it best. For a deeper layer, pass the limit of the layers below as the signal.
+    They are suprema, and a search finds them only from below. The bias is averaged over `draws` neighbourhoods. In a
+    ratio, D_n falls only once n is well above the largest weight over the smallest, so a narrow kernel or sharp
+    attention needs larger `sizes`. For a deeper layer, pass the limit of the layers below as the signal.
     """
     net, model, signal = single_layer(layer), check_weighted(model, "measure_assumptions"), as_pytree(signal, "signal")
     ns, draws = np.array(sorted(check_sizes(sizes, model))), _checks.integer(draws, "draws", minimum=64)
@@ -74,9 +75,9 @@ def measure_assumptions(
         bias, error = np.full(len(ns), np.inf), np.zeros(len(ns))
     seen = np.isfinite(bias) & (bias > error)
     bias_slope = float(fit_slope(ns[seen] - 1, bias[seen])) if seen.sum() >= 2 else np.nan
-    shrinks = not differences.any() or fit_slope(ns - 1, differences * np.sqrt(ns * np.log(ns))) < -0.05
+    shrinks = not differences.any() or fit_slope(ns[-2:] - 1, (differences * np.sqrt(ns * np.log(ns)))[-2:]) < -0.05
     applies = bool(shrinks and np.isfinite(bias).all() and not bias_slope > -0.05)
-    slope = float(fit_slope(ns - 1, differences))
+    slope = float(fit_slope(ns[-2:] - 1, differences[-2:]))
     return Assumptions(ns, differences, slope, bias, error, bias_slope, own, multiset, applies)
 
 
