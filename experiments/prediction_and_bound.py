@@ -63,6 +63,7 @@ def compare_bounds(out):
             study.plot(ax, label=f"L = {depth}", predicted=predicted, bound=bound).set_title(kind)
             ratio = bound[2] / np.quantile(study.mae[2], 0.95)
             print(f"{kind}, L = {depth}: at n = 1024 the bound is {ratio:.1f} times the 95% quantile")
+        ax.set_ylim(bottom=ax.get_ylim()[0] / 8)  # Room for the legend.
     out.mkdir(parents=True, exist_ok=True)
     figure.savefig(out / "prediction_and_bound.png", dpi=130)
 

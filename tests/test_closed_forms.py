@@ -67,7 +67,7 @@ def test_rank_one_kernel_at_depth_four():
     for M, b in maps:
         conv, normalized, a = 7 / 12 * M @ conv + 3 / 4 * b, M @ normalized + b, M @ largest
         largest = np.max([a * t**2 + b * t for t in (0.5, 1, np.clip(-b / (2 * a), 0.5, 1))], 0)
-    options = {"signal": lambda x: (1 + x) / 2 * start, "resolution": -1}
+    options = {"signal": lambda x: (1 + x) / 2 * start, "resolution": -2}
     assert_limit(map(jg.Conv, psis), model, x, (1 + x) / 2 * conv, **options)
     assert_limit(map(jg.NormalizedConv, psis), model, x, normalized, **options)
     assert_limit(map(jg.MaxConv, psis), model, x, (1 + x) / 2 * largest, 1e-7, **options)

@@ -28,9 +28,9 @@ def signed_recursion(factors, x):
     return c * np.exp(-(np.maximum(x, 1 - x) ** 2 if s is None else s * (x - 0.5) ** 2).sum(1))
 
 
-def signed_case(patterns, model):
+def signed_case(patterns, model, **options):
     layers = [jg.MaxConv(Partial(scaled, jnp.asarray(factors))) for factors in np.transpose(patterns)]
-    lim = jg.limit(jg.MPGNN(layers), model, lambda x: jnp.ones(len(patterns)))
+    lim = jg.limit(jg.MPGNN(layers), model, lambda x: jnp.ones(len(patterns)), **options)
     return lim, lambda x: np.stack([signed_recursion(pattern, x) for pattern in patterns], 1)
 
 
@@ -43,7 +43,8 @@ def bump_case(depth, model):
 @pytest.mark.parametrize("kernel", [jg.GaussianKernel(), user_kernel], ids=["grid", "search"])
 def test_every_sign_pattern_of_depth_four(kernel):
     model = jg.RandomGraphModel(kernel, jg.Uniform(1))
-    lim, exact = signed_case(list(itertools.product([-1.5, 1.5], repeat=4)), model)
+    patterns = list(itertools.product([-1.5, 1.5], repeat=4))
+    lim, exact = signed_case(patterns, model, resolution=-2 * (kernel is user_kernel))
     x = np.append(np.random.default_rng(0).random(20), [0, 0.5, 1])[:, None]
     np.testing.assert_allclose(lim(x), exact(x), atol=1e-6)
 
@@ -78,8 +79,10 @@ def test_kernel_that_is_no_product(dim):
     lim = jg.limit(jg.MaxConv(lambda z: -jnp.ones(1)), cauchy, identity)
     np.testing.assert_allclose(lim(x)[:, 0], -1 / (1 + (np.maximum(x, 1 - x) ** 2).sum(1)), atol=1e-12)
     laplace = jg.RandomGraphModel(jg.LaplaceKernel(), jg.Uniform(dim))
-    lim = jg.limit(jg.MaxConv(identity), laplace, lambda y: jg.LaplaceKernel(0.5)(y, tip)[None])
-    np.testing.assert_allclose(lim(x)[:, 0], np.exp(-np.linalg.norm(x - tip, axis=1)), atol=2e-3)
+    lim = jg.limit(jg.MaxConv(identity), laplace, lambda y: jnp.stack([jg.LaplaceKernel(s)(y, tip) for s in (0.5, 2)]))
+    distance = np.linalg.norm(x - tip, axis=1)
+    np.testing.assert_allclose(lim(x)[:, 0], np.exp(-distance), atol=2e-3)
+    np.testing.assert_allclose(lim(x)[:, 1], np.exp(-distance / 2), atol=1e-12)  # A flatter one picks y = x.
 
 
 def test_sphere_radius_and_density_supports():

@@ -74,7 +74,6 @@ class LimitNeighborhood(Neighborhood):
         # Polishing evaluates the layers below once for each channel. At most three layers are nested.
         self.polish_below = polish // max(needs.maxima, 6) if polish else 0
         self.polishes = self.polish_below > 0 and getattr(self.stage.candidates, "stencil", None) is not None
-        # Without polishing, y = x is a candidate too: it is the maximiser wherever a positive message is flat.
         self.offers_own = bool(needs.uses & MAXIMA) and isinstance(self.distribution, Continuous) and not self.polishes
         if own is None and ("own" in needs.uses or self.offers_own):
             own = stack.features(index, points, self.polish_below if self.polishes else polish)
@@ -120,10 +119,12 @@ class LimitNeighborhood(Neighborhood):
         return jnp.where(presence, fn(own, z, weight), -jnp.inf)
 
     def _with_own(self, fn: PairFunction, own: PyTree, best: Array) -> Array:
-        if not self.offers_own:
-            return best
-        offers = jax.vmap(lambda x, own, z: self._offer(fn, x, own, x, z))(self.points, own, self.own)
-        return jnp.where(self.distribution.contains(self.points)[:, None] & (offers > best), offers, best)
+        return self._or_own_offer(fn, self.points, own, self.own, best) if self.offers_own else best
+
+    def _or_own_offer(self, fn: PairFunction, x: Array, own: PyTree, z: Array, best: Array) -> Array:
+        """Try y = x, which is the maximiser wherever a positive message is flatter than the kernel's peak."""
+        offers = jax.vmap(lambda x, own, z: self._offer(fn, x, own, x, z))(x, own, z)
+        return jnp.where(self.distribution.contains(x)[:, None] & (offers > best), offers, best)
 
     def offers_at(self, fn: PairFunction, x: Array, own: PyTree, units: Array, features: Array | None = None) -> Array:
         """Channel c's offer at units[i, c, ...] to the point x[i]; -inf outside the support."""
@@ -149,8 +150,14 @@ class LimitNeighborhood(Neighborhood):
             start = take(self.stage.candidates, index)
             centre = self.offers_at(fn, x, own, start.units, start.features)
             around = self.offers_at(fn, x, own, search.stencil(start.units), start.stencil)
-            offers = self.offers_at(fn, x, own, search.newton_step(start.units, *lax.stop_gradient((centre, around))))
-            return jnp.where((offers > centre) | jnp.isnan(offers), offers, centre)
+            moved = search.newton_step(start.units, *lax.stop_gradient((centre, around)))
+            # One call for both kinds of point compiles the layers below once.
+            y = jnp.concatenate([x, self.distribution.place(moved.reshape(-1, moved.shape[-1]))])
+            at_x, at_moved = jnp.split(self.stack.features(self.index, y, self.polish_below), [len(x)])
+            offers = self.offers_at(fn, x, own, moved, at_moved)
+            return self._or_own_offer(
+                fn, x, own, at_x, jnp.where((offers > centre) | jnp.isnan(offers), offers, centre)
+            )
 
         index = winners()
         polished = map_tiles(polish, (self.points, own, index), 1024)
