@@ -81,9 +81,9 @@ def on_rows(function: Callable[[Array], Any], rows: Array, name: str) -> Array:
     """Apply a function from one vector to one vector to every row."""
     try:
         out = floating(jax.vmap(lambda row: jnp.asarray(function(row)))(rows))
-    except jax.errors.JAXTypeError:
-        raise
-    except (TypeError, ValueError) as error:
+    except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+        raise ValueError(f"{name} is traced by JAX: use jax.numpy for NumPy, and jnp.where for `if`") from error
+    except (TypeError, ValueError, IndexError) as error:
         raise ValueError(f"{name} cannot take a vector of width {rows.shape[1]}: {error}") from error
     if out.ndim != 2:
         raise ValueError(f"{name} must return one vector of shape (width,), got shape {out.shape[1:]}")

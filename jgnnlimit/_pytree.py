@@ -3,13 +3,17 @@
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Hashable
+import itertools
+import zlib
+from collections.abc import Callable, Hashable, Iterator
+from types import ModuleType
 from typing import Any, Self
 
 import jax
 import numpy as np
 
 PyTree = Any
+_LIBRARIES = ("jax.", "jaxlib.", "flax.", "numpy", "scipy.", "jgnnlimit.")
 
 
 def is_array(value: object) -> bool:
@@ -64,13 +68,14 @@ def _is_traced(value: object) -> bool:
 class Function:
     """A plain function as a pytree without leaves.
 
-    Equality covers the variables that the function reads, so rebinding one is not hidden by JAX's compilation cache.
+    Equality covers the values that the function can read, so changing one is not hidden by JAX's compilation cache.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
         self.captured = _captured(function)
-        self._identity = (function, *(v if isinstance(v, int | float | str) else id(v) for v in self.captured))
+        self._reached = list(_reach(function, 4))  # Held, so that no id is reused.
+        self._identity = (function, *map(_state, self._reached))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
@@ -94,6 +99,25 @@ def _captured(function: Callable[..., Any]) -> tuple[Any, ...]:
         return ()
     variables = inspect.getclosurevars(function)
     return (*variables.nonlocals.values(), *variables.globals.values(), *(function.__defaults__ or ()))
+
+
+def _reach(value: Any, depth: int) -> Iterator[Any]:
+    """What a function reads through its variables, and through the user's own helpers, containers and objects."""
+    if isinstance(value, dict | list | tuple):
+        parts = tuple(itertools.islice(value.values() if isinstance(value, dict) else value, 256))
+    elif isinstance(value, type | ModuleType) or str(getattr(value, "__module__", "")).startswith(_LIBRARIES):
+        parts = ()
+    else:
+        parts = (*_captured(value), *getattr(value, "__dict__", {}).values())
+    for part in parts if depth else ():
+        yield part
+        yield from _reach(part, depth - 1)
+
+
+def _state(value: Any) -> object:
+    if isinstance(value, np.ndarray):
+        return id(value), zlib.crc32(value.tobytes())
+    return (type(value), value) if isinstance(value, int | float | str) else id(value)
 
 
 def as_pytree(function: Any, name: str) -> Any:

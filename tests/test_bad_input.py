@@ -29,6 +29,15 @@ CASES = {
     r"points must have shape \(atoms, dim\)": lambda: jg.Discrete([1, 2]),
     r"density must lie in \[0, bound\]": lambda: jg.Density(jg.Uniform(1), lambda x: 2 * x[0], bound=1),
     "distribution must sample an array of shape": lambda: jg.RandomGraphModel(MODEL.kernel, lambda key, n: jnp.ones(n)),
+    "distribution ignores its key": lambda: jg.RandomGraphModel(MODEL.kernel, lambda key, n: np.random.rand(n, 2)),
+    "kernel is traced by JAX": lambda: jg.RandomGraphModel(lambda x, y: 1.0 if x[0] < y[0] else 0.0, jg.Uniform(1)),
+    "signal is traced by JAX": lambda: jg.limit(CONV, MODEL, lambda x: np.sin(x)),
+    "signal cannot take a vector": lambda: jg.limit(CONV, MODEL, lambda x: x[:, :1]),
+    r"use Update\(layer, activation": lambda: jg.MPGNN([CONV, jax.nn.relu])(jg.DenseGraph(ONES), Z),
+    "rngs must be": lambda: jg.MLP((1, 1), rngs=0),
+    "joins fewer than 16": lambda: jg.limit(
+        make_layer("median", 1, 1), jg.block_model(1e-4, edges=jg.Bernoulli()), identity
+    ),
     "kernel must return a scalar": lambda: jg.RandomGraphModel(lambda x, y: x * y, jg.Uniform(2)),
     "kernel's values must be symmetric": lambda: jg.RandomGraphModel(lambda x, y: x[0], jg.Uniform(2)),
     r"kernel's values must lie in \[0, 1\]": lambda: jg.RandomGraphModel(jnp.dot, jg.Uniform(5)),

@@ -131,6 +131,7 @@ def test_what_is_missing_or_violated_is_named():
         ((jg.NormalizedConv(identity), radius), {"n": 50}, "may be isolated"),
         ((jg.MaxConv(identity), ramp), {}, "volume retention of a Density is not known"),
         ((jg.MaxConv(identity), ramp), {"retention": guess}, "not an estimate"),
+        ((jg.NormalizedConv(identity), gaussian_model(1, 0.04)), {"n": 4}, "may be isolated"),
         ((jg.Conv(identity),), {"rho": 1.5}, "rho must lie"),
     ]:
         with pytest.raises(ValueError, match=cause):
@@ -141,3 +142,7 @@ def test_required_size_inverts_the_bound():
     lim = jg.limit(make_net(["conv", "max"], 2), gaussian_model(2), identity, resolution=-5)
     n = theory.required_size(lim, 0.01, method="bound")
     assert theory.mae_bound(lim, n) <= 0.01 < theory.mae_bound(lim, int(0.99 * n))
+
+
+def test_a_negative_zero_hides_no_infinite_slope():
+    assert enclose(lambda x: jnp.maximum(jnp.sqrt(-x), 0), Interval(-np.ones(1), np.zeros(1), np.ones(1))).gap == np.inf

@@ -1,5 +1,7 @@
 """Inputs that are known to break libraries of this kind, on every path."""
 
+import types
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -229,3 +231,25 @@ def test_the_mean_of_a_million_messages(path):
     else:
         out = BARE["normalized"](gaussian_model(1).sample(jax.random.key(0), n), z)
     np.testing.assert_allclose(out, 0.7, atol=2e-6, rtol=0)
+
+
+def test_changing_a_setting_in_place_is_not_hidden_by_the_cache():
+    settings, graph = types.SimpleNamespace(factors={"a": np.ones(1)}), jg.DenseGraph(np.ones((2, 2)))
+
+    def helper():
+        return settings.factors["a"]
+
+    def psi(z):
+        return helper() * z
+
+    for factor in 2, 3:
+        settings.factors["a"][0] = factor
+        assert (jg.Conv(psi)(graph, np.ones((2, 1))) == factor).all()
+
+
+def test_a_limit_keeps_its_weights_when_flax_updates_them_in_place():
+    net, x = make_net(["conv", "conv"], 1), np.array([[0.3]])
+    lim = jg.limit(net, jg.block_model(1.0), identity)
+    before = lim(x)
+    net.layers[1].psi.biases[0][...] += 1
+    np.testing.assert_array_equal(lim(x), before)

@@ -84,7 +84,7 @@ def test_a_coarse_limit_is_refined_or_reported():
 
 @pytest.mark.usefixtures("float32")
 def test_no_slope_is_fitted_to_rounding():
-    lim = jg.limit(make_net(["normalized"], 1), gaussian_model(1), lambda x: np.ones(1))
+    lim = jg.limit(make_net(["normalized"], 1), gaussian_model(1), lambda x: np.full(1, 0.7))
     with pytest.warns(UserWarning, match="exact to rounding.*JAX_ENABLE_X64"):
         study = jg.convergence_study(lim, KEY, sizes=SIZES, repeats=3)
     assert np.isnan(study.slope) and "nearly constant" in str(study)

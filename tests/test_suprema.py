@@ -105,3 +105,11 @@ def test_an_atom_without_mass_never_wins():
     lim = jg.limit(jg.Update(jg.MaxConv(identity), own=identity), model, identity)
     assert lim([[1], [5]]).tolist() == [[3], [7]]
     assert lim.readout("max") == 4
+
+
+@pytest.mark.parametrize("kernel", [jg.GaussianKernel(), user_kernel], ids=["grid", "search"])
+def test_a_value_on_the_boundary_alone_never_wins(kernel):
+    lim = jg.limit(
+        jg.MaxConv(identity), jg.RandomGraphModel(kernel, jg.Uniform(1)), lambda x: jnp.floor(2 * x), resolution=-3
+    )
+    assert lim([[0.9]]) == 1

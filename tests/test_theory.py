@@ -88,3 +88,19 @@ def test_required_size_from_the_prediction():
 def test_prediction_refuses_a_maximum():
     with pytest.raises(ValueError, match="only on the support.*fitted slope"):
         theory.predict_mae(jg.limit(jg.MaxConv(jnp.sin), FLAT, identity, resolution=-5), KEY, 100)
+
+
+def test_prediction_resolves_a_narrow_density():
+    narrow = jg.Density(jg.Uniform(2), lambda x: jnp.exp(-jnp.sum((x - 0.5) ** 2) / (2 * 0.025**2)), bound=1)
+    lim = jg.limit(jg.NormalizedConv(lambda z: z[:1]), jg.RandomGraphModel(jg.GaussianKernel(), narrow), identity)
+    assert theory.predict_mae(lim, KEY, 100).mean() == pytest.approx(0.0025 * np.sqrt(2 / np.pi), rel=0.1)
+
+
+def test_required_size_knows_where_the_central_limit_theorem_fails():
+    kink = jg.limit(
+        jg.MPGNN([jg.Conv(identity), jg.Conv(jax.nn.relu)]), jg.block_model(np.ones((2, 2))), lambda x: 2 * x - 1
+    )
+    with pytest.raises(ValueError, match="0 to first order"):
+        theory.required_size(kink, 0.01)
+    rare = jg.limit(jg.Conv(identity), jg.block_model(np.eye(2), [0.99, 0.01]), identity)
+    assert 900 < theory.required_size(rare, 0.5) < 1100  # 0.01 n = ln(n / 0.05)

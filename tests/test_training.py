@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import serialization
+from flax import nnx, serialization
 from jax.flatten_util import ravel_pytree
 from jax.tree_util import Partial
 from support import gaussian_model, identity, make_net
@@ -108,3 +108,13 @@ def test_format_1_opens_and_resumes(tmp_path):
     path.write_bytes((DATA / "checkpoint-1.msgpack").read_bytes())
     resumed, whole = jg.train(*run, steps=9, path=path), jg.train(*run, steps=9)
     np.testing.assert_allclose(resumed.history, whole.history, rtol=1e-5)
+
+
+def test_only_parameters_move_and_a_loss_that_ignores_them_is_reported(tmp_path):
+    rngs = nnx.Rngs(0)
+    net = jg.Conv(nnx.Sequential(nnx.Linear(1, 1, rngs=rngs), nnx.BatchNorm(1, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)))
+    net.eval()
+    norm = jg.train(net, task, optax.adam(0.1), KEY, steps=3, path=tmp_path / "run").net.psi.layers[1]
+    assert norm.mean[...] == 0 and norm.var[...] == 1 and norm.bias[...] != 0
+    with pytest.warns(UserWarning, match="no weight has moved"):
+        jg.train(net, lambda _, key: task(net, key), optax.adam(0.1), KEY, steps=3)

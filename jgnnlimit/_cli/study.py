@@ -87,7 +87,8 @@ def study(
         lim, path = jg.limit(nets[name, dim], model, presets.signal, resolution=resolution), out / f"{name}-d{dim}"
         return jg.convergence_study(lim, jax.random.key(seed), sizes=ordered, repeats=repeats, path=path)
 
-    print(f"Studying {len(nets) * len(ordered) * repeats} graphs; results are saved in {out} as they come.", flush=True)
+    networks = "random weights" if weights is None else f"weights after {trained['steps']} steps of training"
+    print(f"Studying {networks}; results are saved in {out} as they come.", flush=True)
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # The notes are printed below.
         studies = _run_all(run, list(nets))
     _print_slopes(studies, ordered[-1])

@@ -13,6 +13,7 @@ from jgnnlimit._cli import presets
 from jgnnlimit._cli.presets import Aggregation
 from jgnnlimit._files import write_atomically
 from jgnnlimit._study import store
+from jgnnlimit._training import weights
 
 _GRAPHS_A_STEP = 4
 
@@ -93,4 +94,5 @@ def trained_network(folder: Path) -> tuple[jg.MPGNN, dict[str, Any]]:
     if setup.get("command") != "train":
         raise ValueError(f"--weights must be a folder that `jgnnlimit train` wrote, and {folder} is not")
     net = presets.network(*(setup[name] for name in ("aggregation", "depth", "width", "seed")), readout=True)
-    return jg.load_weights(net, folder / "weights.msgpack"), setup
+    steps = len(weights.read(folder / "weights.msgpack").get("training", {}).get("history", ()))
+    return jg.load_weights(net, folder / "weights.msgpack"), setup | {"steps": steps}

@@ -16,7 +16,7 @@ from jgnnlimit._continuum.build import build
 from jgnnlimit._continuum.counterpart import counterpart
 from jgnnlimit._continuum.needs import Needs, needs_of, uses
 from jgnnlimit._continuum.rules import Nodes, Rule
-from jgnnlimit._continuum.stages import Stack
+from jgnnlimit._continuum.stages import Stack, edges_to
 from jgnnlimit._graphs.distributions import Continuous, Discrete
 from jgnnlimit._graphs.graphs import Graph, LatentGraph
 from jgnnlimit._graphs.models import RandomGraphModel
@@ -185,9 +185,9 @@ def limit(net: Any, model: Any, signal: Any, *, rule: Rule | None = None, resolu
     `rule` integrates the means; by default it is chosen from the dimension, the kernel and the layers. Maxima are found
     separately, over the whole support of P. Each step of `resolution`, from -6 to 3, takes about four times the points
     for both; negative values suit training loops. For a `SubgraphModel`, `signal` may be the (nodes, width) array of
-    features.
+    features. The limit keeps the weights that it was built with.
     """
-    net = as_network(net)
+    net = _copied(as_network(net))
     if not (rule is None or isinstance(rule, Rule)):
         raise TypeError(f"rule must be GaussLegendre, Sobol, MonteCarlo or Quadrature, got {type(rule).__name__}")
     if _checks.integer(resolution, "resolution", minimum=-6) > 3:
@@ -198,7 +198,7 @@ def limit(net: Any, model: Any, signal: Any, *, rule: Rule | None = None, resolu
         return _whole_graph_limit(net, model, signal)
     if not isinstance(model, RandomGraphModel):
         raise TypeError(f"model must be a RandomGraphModel or a SubgraphModel, got {type(model).__name__}")
-    signal = as_pytree(signal, "signal")
+    model, signal = _copied((model, as_pytree(signal, "signal")))
     sample = jax.eval_shape(lambda model: model.distribution.sample(jax.random.key(0), 1)[0], model)
     point = jax.ShapeDtypeStruct(sample.shape, sample.dtype)
     needs = needs_of(net, signal, point)
@@ -209,6 +209,11 @@ def limit(net: Any, model: Any, signal: Any, *, rule: Rule | None = None, resolu
     if uses(needs, {"apply"}) and _checks.is_concrete(lim):
         _check_settles(lim._full_stack())
     return lim
+
+
+def _copied(tree: Any) -> Any:
+    """flax updates modules in place, which must not reach a limit that is already built."""
+    return jax.tree.map(lambda leaf: leaf, tree)
 
 
 def _whole_graph_limit(net: MPGNN, model: SubgraphModel, signal: Any) -> Limit:
@@ -227,6 +232,13 @@ def _whole_graph_limit(net: MPGNN, model: SubgraphModel, signal: Any) -> Limit:
 def _check_settles(stack: Stack) -> None:
     key = jax.random.key(0)
     x = stack.model.distribution.sample(key, 8)
+    if stack.model.edges is not None:
+        degrees = edges_to(stack.model, x, *stack.nodes).sums(jnp.ones_like(stack.nodes.points[:, :1]))
+        if ((degrees > 0) & (degrees * stack.plan.multiset < 16)).any():
+            raise ValueError(
+                f"the kernel joins fewer than 16 of an Aggregation's {stack.plan.multiset} sampled neighbours; raise "
+                "resolution, or move a constant factor from the kernel to Bernoulli(sparsity)"
+            )
     for depth, layer in enumerate(stack.net.layers):
         if "apply" in stack.needs[depth].uses:
             below = jax.tree_util.Partial(lambda stack, x, depth=depth: stack.features(depth, x[None])[0], stack)
@@ -264,7 +276,10 @@ def _outputs(lim: Limit, graph: Graph) -> Array:
 
 
 def mae(lim: Limit, graph: Graph) -> Array:
-    """The paper's Maximum Absolute Error, max_i ‖z_i - f_L(X_i)‖∞, of the limit's network on `graph`."""
+    """The paper's Maximum Absolute Error, max_i ‖z_i - f_L(X_i)‖∞, of the limit's network on `graph`.
+
+    The graph may come from any model, and only one from `lim.model` converges to this limit.
+    """
     return nan_max(jnp.abs(_outputs(lim, graph) - lim(graph.latents)))
 
 

@@ -68,6 +68,9 @@ class Box(Continuous):
         self.extent = float(np.max(corners[1] - corners[0]))
 
     def place(self, unit: Array) -> Array:
+        # Staying one rounding inside keeps a value that holds only on the boundary out of an essential supremum.
+        eps = jnp.finfo(unit.dtype).eps
+        unit = unit + lax.stop_gradient(jnp.clip(unit, eps, 1 - eps) - unit)
         return jnp.array(self.low, unit.dtype) * (1 - unit) + jnp.array(self.high, unit.dtype) * unit
 
     def contains(self, points: Array) -> Array:
@@ -204,7 +207,12 @@ class Sampler(Distribution):
         shape = jax.eval_shape(lambda key: self.sample(key, 3), jax.random.key(0)).shape
         if len(shape) != 2 or shape[0] != 3:
             raise ValueError(f"distribution must sample an array of shape (n, dim), got {shape} for n = 3")
-        self.dim = shape[1]
+        self.dim, traced = shape[1], jax.jit(lambda key: self.sample(key, 64))
+        first, second = (traced(jax.random.key(seed)) for seed in range(2))
+        if _checks.is_concrete(first) and np.array_equal(first, second) and np.ptp(first, 0).any():
+            raise ValueError(
+                "distribution ignores its key, so all graphs would be equal; draw with jax.random, not NumPy"
+            )
 
     def sample(self, key: Array, n: int) -> Array:
         return _checks.floating(self.draw(key, n))

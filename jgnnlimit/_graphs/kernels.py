@@ -90,7 +90,10 @@ def as_kernel(kernel: Any, points: Callable[[], Array]) -> Any:
     """Wrap a user's kernel, and check it on a few points."""
     kernel = as_pytree(kernel, "kernel")
     if not isinstance(kernel, RadialKernel | BlockKernel):
-        values = _gram(kernel, points())
+        try:
+            values = _gram(kernel, points())
+        except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+            raise ValueError("kernel is traced by JAX: use jax.numpy for NumPy, and jnp.where for `if`") from error
         if values.ndim != 2:
             raise ValueError(f"kernel must return a scalar for two points, got shape {values.shape[2:]}")
         _checks.weights(values, "the kernel's values")

@@ -113,7 +113,8 @@ def block_model(
 ) -> RandomGraphModel:
     """The model in which block a has probability `masses[a]`, and W(a, b) = `connectivity[a, b]`.
 
-    A node's latent point is `[a]`. With `edges=Bernoulli()` this is the stochastic block model, and a single number p
+    A node's latent point is `[a]`, as a float, so a signal reads `table[x[0].astype(int)]`.
+    With `edges=Bernoulli()` this is the stochastic block model, and a single number p
     then gives Erdős–Rényi graphs.
     """
     table = jnp.atleast_2d(_checks.floating(connectivity))

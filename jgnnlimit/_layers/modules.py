@@ -12,6 +12,8 @@ from jgnnlimit import _checks
 
 
 def _normal(rngs: nnx.Rngs, shape: tuple[int, ...], deviation: float) -> nnx.Param:
+    if not isinstance(rngs, nnx.Rngs):
+        raise TypeError(f"rngs must be flax.nnx.Rngs(seed), got {type(rngs).__name__}")
     # Drawn in single precision, so that a seed gives the same network with and without float64.
     return nnx.Param((deviation * jax.random.normal(rngs.params(), shape, "float32")).astype(float))
 

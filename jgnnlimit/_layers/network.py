@@ -38,17 +38,23 @@ class Layer(nnx.Module):
         """Raise an error if the layer can tell why its output holds NaN."""
 
 
+_NODE_WISE = "for an activation or a readout at each node, use Update(layer, activation=...)"
+
+
 class _FunctionLayer(Layer):
     def __init__(self, function: Callable[[Neighborhood], Array], name: str) -> None:
         self.function = attach(function, name)
 
     def aggregate(self, neighbors: Neighborhood) -> Array:
-        return self.function(neighbors)
+        try:
+            return self.function(neighbors)
+        except TypeError as error:
+            raise TypeError(f"a function that serves as a layer gets a Neighborhood; {_NODE_WISE}. {error}") from error
 
 
 def as_layer(layer: Any, name: str) -> Layer:
     if isinstance(layer, nnx.Module) and not isinstance(layer, Layer):
-        raise TypeError(f"{name} must be a layer, such as Conv(psi), got {type(layer).__name__}")
+        raise TypeError(f"{name} must be a layer, such as Conv(psi), got {type(layer).__name__}; {_NODE_WISE}")
     return layer if isinstance(layer, Layer) else _FunctionLayer(layer, name)
 
 
@@ -146,6 +152,8 @@ def apply_layer(net: MPGNN, index: int, neighbors: Neighborhood) -> Array:
         for _, module in nnx.iter_modules(layer):
             if isinstance(module, nnx.Dropout) and module.rate and not module.deterministic:
                 raise ValueError("dropout makes psi random, and a limit needs a fixed function; call net.eval() first")
+            if isinstance(module, nnx.BatchNorm) and not module.use_running_average:
+                raise ValueError("psi sees one node at a time, so BatchNorm has no batch; call net.eval() first")
         out = layer.aggregate(neighbors)
         if jnp.ndim(out) != 2:
             raise ValueError(f"a layer must return shape (nodes, width), got {jnp.shape(out)}")

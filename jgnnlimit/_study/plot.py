@@ -22,15 +22,23 @@ def draw(study: Study, ax: Any, label: str | None, pooled: bool, predicted: Any,
     sizes, mean, (slope, _) = study.sizes, errors.mean(1), study._fit(errors)
     floor = study._at_floor(errors)
     trusted = (own <= RESOLVED * mean) & ~floor
-    fitted = "exact to rounding" if floor.all() else f"slope {slope:.2f}".replace("-", "−")
+    fitted = "exact to rounding" if floor.all() else f"slope {slope:.2f}".replace("-", "−").replace("nan", "not fitted")
+    if not floor.all():  # An exact 0 has no place on a logarithmic axis.
+        mean = np.where(mean > 0, mean, np.nan)
     # A user's label stays text: "$" would start mathematics, and a leading "_" would hide it.
     text = fitted if label is None else "\u200b" * label.startswith("_") + label.replace("$", r"\$") + f": {fitted}"
     colour = ax.plot(sizes, mean, label=text)[0].get_color()
-    ax.fill_between(sizes, *np.quantile(errors, [0.1, 0.9], 1), color=colour, alpha=0.15, linewidth=0)
+    ax.fill_between(sizes, *np.quantile(errors, [0.1, 0.9], 1), where=mean > 0, color=colour, alpha=0.15, linewidth=0)
     ax.plot(sizes[trusted], mean[trusted], "o", color=colour, markersize=4)
-    if not trusted.all():
+    if (~trusted & np.isfinite(mean)).any():
         ax.plot(sizes[~trusted], mean[~trusted], "o", color=colour, markersize=5, markerfacecolor="white")
-        _key(ax, "unresolved", marker="o", linestyle="", markerfacecolor="white")
+        _key(
+            ax,
+            "unresolved" if (~trusted & ~floor).any() else "rounding floor",
+            marker="o",
+            linestyle="",
+            markerfacecolor="white",
+        )
     if study.theory_slope is not None and np.isfinite(slope):
         rate = sizes.astype(float) ** study.theory_slope  # It holds up to a constant, which is fitted.
         ax.plot(sizes, rate * np.exp(np.log(mean[~floor] / rate[~floor]).mean()), "--", color=colour, linewidth=1)

@@ -104,7 +104,8 @@ class Study:
         if broken.any():
             notes.append(f"The network or its limit is not finite at {listed(broken)}.")
         if self.at_floor.any():
-            advice = " For float64, set JAX_ENABLE_X64=1 or pass --float64." if self.dtype == "float32" else ""
+            rounded = self.dtype == "float32" and self.mae[self.at_floor].any()
+            advice = " For float64, set JAX_ENABLE_X64=1." if rounded else ""
             notes.append(
                 f"The MAE is exact to rounding at {listed(self.at_floor)}: it is at the {self.dtype} rounding floor, "
                 f"and is left out of the slope.{advice}"

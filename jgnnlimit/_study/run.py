@@ -150,6 +150,12 @@ def load_study(path: str | os.PathLike[str]) -> Study:
     An interrupted or unevenly extended study has more rows in its `results.csv`; a warning says so.
     """
     folder = Path(path)
+    if (
+        inner := next(folder.glob("*/manifest.json"), None)
+        if "facts" not in store.read_manifest(folder, set())
+        else None
+    ):
+        raise ValueError(f"{folder} holds several studies; load one of them, such as {inner.parent}")
     facts, rows = store.read_manifest(folder, {"facts"})["facts"], store.read_rows(folder)
     sizes = sorted({n for n, repeat in rows if repeat == 0})
     if not sizes:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax import Array, lax
 
 from jgnnlimit import _checks
@@ -47,7 +49,7 @@ def train(
 ) -> Training:
     """Minimise `loss(net, key)` with an optax `optimizer`. Step t gets `fold_in(key, t)`, so its graphs are fresh.
 
-    `net` is a network or any pytree; its floating-point arrays are trained, and the argument is left as it was. With
+    `net` is a network or any pytree; its `nnx.Param`s and plain floating-point arrays are trained, in a copy. With
     `path`, a checkpoint is written to that file every 50 steps, and a later call resumes from it with the same result
     as an unbroken run. A loss or gradient that is not finite raises `NonFiniteLoss`.
     """
@@ -56,7 +58,7 @@ def train(
     steps = _checks.integer(steps, "steps", minimum=1)
     weights.check_visible(net)
     leaves, structure = jax.tree.flatten(net)
-    trained = [jnp.issubdtype(jnp.result_type(leaf), jnp.floating) for leaf in leaves]
+    trained = _trainable(net)
     if not any(trained):
         raise ValueError("net has no weights to train; build psi from MLP or another flax module")
 
@@ -76,6 +78,8 @@ def train(
             raise ValueError(f"loss must return a scalar, got shape {jnp.shape(value)}")
         return value
 
+    if not hasattr(optimizer, "init"):
+        raise TypeError(f"optimizer must come from optax, such as optax.adam(0.01), got {type(optimizer).__name__}")
     optimizer = optax.with_extra_args_support(optimizer)
 
     @jax.jit
@@ -125,7 +129,21 @@ def train(
                 run = {"state": weights.to_host(state), "history": history, "probe": probe}
                 weights.write(Path(path), whole(params), training=run)
             show(count, f"loss {history[-count:].mean():.3g}")
+    if all(map(np.array_equal, *map(jax.tree.leaves, (params, only_trained(leaves))))):
+        warnings.warn(
+            "no weight has moved; loss must use its first argument, and build any limit from it", stacklevel=2
+        )
     return Training(whole(params), history)
+
+
+def _trainable(net: PyTree) -> list[bool]:
+    """For each leaf: whether it is a floating-point array, other than a flax variable such as a running mean."""
+    nodes = jax.tree.leaves(net, is_leaf=lambda node: isinstance(node, nnx.Variable))
+    return [
+        jnp.issubdtype(jnp.result_type(leaf), jnp.floating) and (node is leaf or isinstance(node, nnx.Param))
+        for node in nodes
+        for leaf in jax.tree.leaves(node)
+    ]
 
 
 def _select(condition: Array, first: PyTree, second: PyTree) -> PyTree:

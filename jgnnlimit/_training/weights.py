@@ -1,5 +1,6 @@
 """Weights on disk: one MessagePack file with a format version, and no pickle."""
 
+import functools
 import os
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,7 +22,8 @@ Net = TypeVar("Net")
 def named_arrays(tree: PyTree) -> dict[str, Any]:
     """The leaves by name. A flax variable counts as one leaf, as its insides differ between flax releases."""
     entries = jax.tree.leaves_with_path(tree, is_leaf=lambda node: isinstance(node, nnx.Variable))
-    return {jax.tree_util.keystr(path, simple=True, separator="."): jax.tree.leaves(node)[0] for path, node in entries}
+    name = functools.partial(jax.tree_util.keystr, simple=True, separator=".")
+    return {name(path): leaf for path, node in entries for leaf in jax.tree.leaves(node)}
 
 
 def check_visible(net: PyTree) -> None:

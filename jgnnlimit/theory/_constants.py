@@ -20,7 +20,8 @@ class Constants:
     """What a user has proved of a function, for `mae_bound`.
 
     Its values lie in [`low`, `high`], and `lipschitz` is its constant from the infinity norm to each channel. Each is a
-    number or one for each channel. What is left out is unknown, and an error only if the bound needs it.
+    number or one for each channel. What is left out is unknown, and an error only if the bound needs it. For
+    logits, `lipschitz` must hold in z_i, z_j and w together.
     """
 
     low: Any = -math.inf

@@ -69,7 +69,9 @@ def _negate(a: Interval) -> Interval:
 
 
 def _increasing(function: Callable[..., Any], slope: Callable[[Interval], Any]) -> Callable[[Interval], Interval]:
-    return lambda a: Interval(function(a.low), function(a.high), times(slope(a), a.gap))
+    return lambda a: Interval(
+        function(a.low), function(a.high), times(np.abs(slope(a)), a.gap)
+    )  # A slope at -0.0 is -inf.
 
 
 def _absolute(a: Interval) -> Interval:

@@ -36,10 +36,34 @@ def predict_mae(lim: Limit, key: Array, n: int, *, draws: int = 1000, rule: Rule
             "predict_mae serves layers made of means. A maximum depends only on the support of P, and a general "
             "Aggregation has no derivative in the measure, so no such law exists; use convergence_study's fitted slope"
         )
-    rule = _small_rule(model) if rule is None else rule
-    nodes = placed(rule.nodes(model.distribution), model.distribution, rule.on_cube)
+    nodes = nodes_for(lim, rule)
     peaks = _peaks(lim.net, model, lim.signal, lim._needs, nodes, key, min(n, MOST_POINTS), draws)
     return peaks / float(n) ** 0.5
+
+
+def nodes_for(lim: Any, rule: Rule | None) -> Nodes:
+    """The nodes of `rule`, or of the smallest rule that agrees with the limit's own on the variances of X and f(X)."""
+    distribution = lim.model.distribution
+
+    def nodes_of(rule: Rule) -> Nodes:
+        return placed(rule.nodes(distribution), distribution, rule.on_cube)
+
+    def variances(rule: Rule) -> Array:
+        points, masses = nodes_of(rule)
+        values = jnp.column_stack([points, _checks.on_rows(lim.signal, points, "signal")])
+        return jnp.average((values - jnp.average(values, 0, masses)) ** 2, 0, masses)
+
+    if rule is not None:
+        return nodes_of(rule)
+    rule = _small_rule(lim.model)
+    if _checks.is_concrete(distribution, lim.signal, lim._rule):
+        with jax.ensure_compile_time_eval():
+            expected = variances(lim._rule)
+            while not jnp.allclose(variances(rule), expected, rtol=0.04, atol=1e-6 * expected.max()):
+                rule = rule.scaled(4, distribution)
+                if rule.count(distribution) >= lim._rule.count(distribution) or isinstance(distribution, Discrete):
+                    return nodes_of(lim._rule)
+    return nodes_of(rule)
 
 
 def _small_rule(model: Any) -> Rule:

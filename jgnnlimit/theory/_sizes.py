@@ -5,12 +5,14 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jgnnlimit import _checks
-from jgnnlimit._continuum.limit import Limit
-from jgnnlimit.theory._bounds import TooFewNodes, mae_bound
+from jgnnlimit._continuum.limit import Limit, rounding
+from jgnnlimit._reductions.unroll import on_all_pairs
+from jgnnlimit.theory._bounds import TooFewNodes, mae_bound, weighted_model
 from jgnnlimit.theory._prediction import MOST_POINTS, predict_mae
 
 _LARGEST = 10**100
@@ -39,14 +41,33 @@ def required_size(
         raise ValueError(f'the prediction cannot resolve a tail of rho = {rho}; use method="bound"')
     key, options = jax.random.key(0) if key is None else key, {"draws": max(1000, math.ceil(20 / rho))} | options
 
+    model = weighted_model(lim, "required_size")
+    x = model.distribution.sample(key, 64)
+    values = lim(x)
+
     def size_from(n: int) -> int:
         quantile = float(np.quantile(predict_mae(lim, key, n, **options), 1 - rho))
         if math.isnan(quantile):
             raise ValueError("the prediction is NaN; check that the limit is finite")
+        if quantile * math.sqrt(n) <= 8 * rounding(values):
+            raise ValueError(
+                "the predicted MAE is 0 to first order, which says nothing of rare blocks, kinks or higher orders; use "
+                'method="bound" or convergence_study'
+            )
         return max(math.ceil(n * (quantile / epsilon) ** 2), 2)
 
     # √n MAE changes slowly with n, so one correction settles it.
-    return size_from(min(size_from(512), MOST_POINTS))
+    return max(size_from(min(size_from(512), MOST_POINTS)), _well_connected(lim, x, rho))
+
+
+def _well_connected(lim: Any, x: Array, rho: float) -> int:
+    """The size from which all nodes have neighbours of real weight, as the central limit theorem needs."""
+    points, masses = lim._stack.nodes
+    x = jnp.concatenate([x, points[jnp.argsort(jnp.where(masses > 0, masses, 2))[: min(int((masses > 0).sum()), 64)]]])
+    weights, masses = np.asarray(on_all_pairs(lim.model.kernel, x, points), float), np.asarray(masses, float)
+    squares = masses @ weights**2
+    share = ((masses @ weights)[squares > 0] ** 2 / squares[squares > 0]).min(initial=1)
+    return _first(lambda n: n * share >= math.log(n / rho))
 
 
 def _bound(lim: Limit, n: int, rho: float, options: dict[str, Any]) -> float:
