@@ -26,21 +26,21 @@ def signed_psi(theta, z):
     return jnp.tanh(z @ (4 * theta - 2) + 0.25)
 
 
-def limit(readout, dim, depth, message):
+def limit(readout, dim, depth, message, resolution):
     rng, layer = np.random.default_rng(0), jg.Conv if readout == "mean" else jg.MaxConv
     thetas = [jnp.asarray(rng.random((2 if k else 1, 2))) for k in range(depth)]
     model = jg.RandomGraphModel(jg.GaussianKernel(), jg.Uniform(dim), self_loops=True)
     net = jg.MPGNN([layer(Partial(message, theta)) for theta in thetas])
-    return jg.limit(net, model, Partial(jnp.dot, jnp.asarray(rng.random((1, dim)))), resolution=-1)
+    return jg.limit(net, model, Partial(jnp.dot, jnp.asarray(rng.random((1, dim)))), resolution=resolution)
 
 
 def main(out: Path = Path("out"), beyond: bool = False, quick: bool = False):
     """Write journal.png, with the pooled error, or journal_beyond.png.
 
     Args:
-        beyond: Show the node-wise MAE up to n = 16,384, also for the signed ψ(z) = tanh(z (4Θ - 2) + 1/4).
+        beyond: Show the node-wise MAE up to n = 16,384 and d = 5, also for the signed ψ(z) = tanh(z (4Θ - 2) + 1/4).
     """
-    dims, depth = ((1,), 2) if quick else ((2, 3, 5, 10), 4)
+    dims, depth = ((1,), 2) if quick else ((2, 3, 5, 10)[: 4 - beyond], 4)
     sizes = [2**k for k in range(4, 15, 2)] if beyond else np.geomspace(10, 1000, 40).round().astype(int)
     messages, start, slopes = (psi, signed_psi)[: 1 + beyond], time.perf_counter(), {}
     figure = Figure(figsize=(9, 3.8 * len(messages)), layout="constrained")
@@ -49,7 +49,7 @@ def main(out: Path = Path("out"), beyond: bool = False, quick: bool = False):
         title = f"{readout} aggregation" + ", signed" * (message is signed_psi)
         for dim in dims:
             study = jg.convergence_study(
-                limit(readout, dim, depth, message),
+                limit(readout, dim, depth, message, 0 if beyond else -2),
                 jax.random.key(0),
                 sizes=sizes[:30:6] if quick else sizes,
                 repeats=10 if beyond else 50 if readout == "mean" else 100,

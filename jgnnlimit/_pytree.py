@@ -4,7 +4,6 @@ import copy
 import functools
 import inspect
 import itertools
-import zlib
 from collections.abc import Callable, Hashable, Iterator
 from types import ModuleType
 from typing import Any, Self
@@ -115,8 +114,6 @@ def _reach(value: Any, depth: int) -> Iterator[Any]:
 
 
 def _state(value: Any) -> object:
-    if isinstance(value, np.ndarray):
-        return id(value), zlib.crc32(value.tobytes())
     return (type(value), value) if isinstance(value, int | float | str) else id(value)
 
 

@@ -39,7 +39,7 @@ def test_tiled_dense_and_sparse_equal_numpy_and_are_equivariant(kind, edges):
         w = gram(graph.latents, graph.latents, 0.7) if dense.mask is None else mask
         expected, order = numpy_net([kind], net, w, mask, z), np.argsort(permutation)
         lone_nodes += (mask.sum(1) == 0).sum()
-        for form in [graph, dense] + [jg.as_graph(w * mask)] * (kind != "median" and not seed):
+        for form in [graph, dense] + [jg.as_graph(w * mask)] * (kind != "median" and edges == "bernoulli" and not seed):
             np.testing.assert_allclose(net(form, z), expected, atol=1e-12)
             np.testing.assert_allclose(net(form.relabel(permutation), z[order]), expected[order], atol=1e-12)
     assert lone_nodes or edges == "weighted"

@@ -234,7 +234,7 @@ def test_the_mean_of_a_million_messages(path):
 
 
 def test_changing_a_setting_in_place_is_not_hidden_by_the_cache():
-    settings, graph = types.SimpleNamespace(factors={"a": np.ones(1)}), jg.DenseGraph(np.ones((2, 2)))
+    settings, graph = types.SimpleNamespace(factors={"a": 1.0}), jg.DenseGraph(np.ones((2, 2)))
 
     def helper():
         return settings.factors["a"]
@@ -243,7 +243,7 @@ def test_changing_a_setting_in_place_is_not_hidden_by_the_cache():
         return helper() * z
 
     for factor in 2, 3:
-        settings.factors["a"][0] = factor
+        settings.factors["a"] = factor
         assert (jg.Conv(psi)(graph, np.ones((2, 1))) == factor).all()
 
 

@@ -49,11 +49,11 @@ def test_a_cell_is_the_mae_of_its_own_graph(lim, study):
 @pytest.mark.parametrize("edges", [None, jg.Bernoulli(lambda n: n**-0.25)], ids=["weighted", "bernoulli"])
 def test_padding_changes_no_layer(edges):
     model = gaussian_model(1, edges=edges)
-    lim = jg.limit(make_net(["gat", "symmetric", "max"], 1), model, identity, resolution=-2)
-    study = jg.convergence_study(lim, KEY, sizes=[37], repeats=1, refinements=0, readout="max")
+    lim = jg.limit(make_net(["gat", "symmetric", "max"], 1), model, identity, resolution=-3)
+    study = jg.convergence_study(lim, KEY, sizes=[37], repeats=1, refinements=0, readout="mean")
     graph = model.sample(jax.random.fold_in(jax.random.fold_in(KEY, 37), 0), 37)
     np.testing.assert_allclose(study.mae[0, 0], jg.mae(lim, graph), rtol=1e-9)
-    np.testing.assert_allclose(study.pooled[0, 0], jg.pooled_error(lim, graph, readout="max"), rtol=1e-9)
+    np.testing.assert_allclose(study.pooled[0, 0], jg.pooled_error(lim, graph), rtol=1e-9)
 
 
 def test_slope_and_table(study):

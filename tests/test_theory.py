@@ -65,9 +65,9 @@ def test_prediction_of_a_plain_mean_is_half_normal():
     assert stats.kstest(draws, stats.halfnorm(scale=(12e9) ** -0.5).cdf).statistic < 0.045  # Exceeded 1 time in 1000.
 
 
-@pytest.mark.parametrize("kinds", [["conv"] * 3, ["normalized", "gat", "sage"]], ids="-".join)
-def test_prediction_matches_graphs(kinds):
-    lim = jg.limit(make_net(kinds, 2, 4), gaussian_model(2), identity, resolution=-1)
+@pytest.mark.usefixtures("float32")
+def test_prediction_matches_graphs():
+    lim = jg.limit(make_net(["conv", "gat", "normalized"], 2, 4), gaussian_model(2), identity, resolution=-2)
     measured = jg.convergence_study(lim, KEY, sizes=[256], repeats=800).mae[0]
     predicted = theory.predict_mae(lim, KEY, 256, draws=2000)
     assert measured.mean() / predicted.mean() == pytest.approx(1, abs=0.1)

@@ -14,6 +14,8 @@ from jgnnlimit._reductions.sparse import segment_sums, segment_winners
 from jgnnlimit._reductions.tiles import divide, with_derivative_of
 from jgnnlimit._reductions.unroll import on_all_pairs
 
+_RUN = 1 << 16
+
 
 class KernelEdges(Edges):
     """w_ij = kernel(x_i, y_j).
@@ -79,7 +81,9 @@ class BlockEdges(KernelEdges):
 
     def sums(self, messages: Array) -> Array:
         table, offers = self._table(), self.masses[:, None] * messages
-        totals = segment_sums(offers, self.labels, len(table))
+        runs = jnp.arange(len(offers)) // _RUN  # Short runs, summed as a tree, keep the digits at any n.
+        parts = segment_sums(offers, runs * len(table) + self.labels, -(-len(offers) // _RUN) * len(table))
+        totals = parts.reshape(-1, len(table), offers.shape[1]).sum(0)
         within = totals[self.labels] - (offers if self.skip_self else 0)
         across = (table * (1 - jnp.eye(len(table), dtype=table.dtype))) @ totals
         return across[self.labels] + jnp.diag(table)[self.labels, None] * within

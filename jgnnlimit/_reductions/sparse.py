@@ -6,16 +6,20 @@ from jax import Array, lax
 
 from jgnnlimit._pytree import PyTree
 from jgnnlimit._reductions.edges import Edges, PairFunction
-from jgnnlimit._reductions.tiles import divide, take
+from jgnnlimit._reductions.tiles import divide, take, with_derivative_of
 
 
 def segment_sums(values: Array, segments: Array, count: int) -> Array:
-    """`segment_sum`, corrected by a second pass: a running sum over a large segment loses digits."""
-    first = jax.ops.segment_sum(values, segments, count)
+    """`segment_sum`, corrected by two more passes: a running sum over a large segment loses digits."""
+    sums = jax.ops.segment_sum(values, segments, count)
     sizes = jax.ops.segment_sum(jnp.ones(len(values), "int32"), segments, count).reshape(-1, *[1] * (values.ndim - 1))
-    share = lax.stop_gradient(first / jnp.maximum(sizes, 1))
-    # The barrier stops XLA from adding the small residuals, one by one, to the large total.
-    return lax.optimization_barrier(jax.ops.segment_sum(values - share[segments], segments, count)) + share * sizes
+    corrected = lax.stop_gradient(sums)
+    for _ in range(2):
+        share = corrected / jnp.maximum(sizes, 1)
+        residuals = jax.ops.segment_sum(lax.stop_gradient(values) - share[segments], segments, count)
+        # The barrier stops XLA from adding the small residuals, one by one, to the large total.
+        corrected = lax.optimization_barrier(residuals) + share * sizes
+    return with_derivative_of(jnp.where(jnp.isinf(sums), sums, corrected), sums)
 
 
 def segment_winners(values: Array, segments: Array, count: int) -> Array:

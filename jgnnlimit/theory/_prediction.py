@@ -18,7 +18,6 @@ from jgnnlimit._graphs.distributions import Continuous, Discrete
 from jgnnlimit._reductions.tiles import map_tiles, nan_max
 from jgnnlimit.theory._bounds import weighted_model
 
-_GRAPHS = 8  # Sets of n latent points that the draws share.
 MOST_POINTS = 1 << 20
 
 
@@ -81,10 +80,11 @@ def _small_rule(model: Any) -> Rule:
 def _peaks(net: Any, model: Any, signal: Any, needs: Any, nodes: Nodes, key: Array, n: int, draws: int) -> Array:
     (points, masses), (noise_key, points_key) = nodes, jax.random.split(key)
     kept = 512 if len(points) <= 256 else 1024 if len(points) <= 1024 else 4096  # A finer rule means a rougher field.
-    graphs = lax.map(lambda key: _outermost(model, key, n, kept), jax.random.split(points_key, _GRAPHS))
+    count = min(max(MOST_POINTS // n, 1), 8)  # Sets of n latent points that the draws share. Large ones differ little.
+    graphs = lax.map(lambda key: _outermost(model, key, n, kept), jax.random.split(points_key, count))
     graphs = lax.stop_gradient(graphs)
     # Empirical masses have covariance diag(p) - p pᵀ. The second term comes from `build` scaling masses to sum to 1.
-    noise = jax.random.normal(noise_key, (_GRAPHS, -(-draws // _GRAPHS), len(masses)), masses.dtype)
+    noise = jax.random.normal(noise_key, (count, -(-draws // count), len(masses)), masses.dtype)
     roots = jnp.where(masses > 0, jnp.sqrt(jnp.where(masses > 0, masses, 1)), 0)
 
     def on_graph(x: Array, noise: Array) -> Array:

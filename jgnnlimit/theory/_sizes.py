@@ -57,7 +57,8 @@ def required_size(
         return max(math.ceil(n * (quantile / epsilon) ** 2), 2)
 
     # √n MAE changes slowly with n, so one correction settles it.
-    return max(size_from(min(size_from(512), MOST_POINTS)), _well_connected(lim, x, rho))
+    least = _well_connected(lim, x, rho)
+    return max(size_from(max(min(size_from(max(least, 512)), MOST_POINTS), least)), least)
 
 
 def _well_connected(lim: Any, x: Array, rho: float) -> int:
