@@ -6,6 +6,7 @@ are uniform in [0, 1]. Mean aggregation has a mean readout, and max aggregation 
 
 import itertools
 import time
+import warnings
 from pathlib import Path
 
 import jax
@@ -40,6 +41,8 @@ def main(out: Path = Path("out"), beyond: bool = False, quick: bool = False):
     Args:
         beyond: Show the node-wise MAE up to n = 16,384 and d = 5, also for the signed ψ(z) = tanh(z (4Θ - 2) + 1/4).
     """
+    if not beyond:  # This warning is about the node-wise MAE. One about the readout still shows.
+        warnings.filterwarnings("ignore", "The limit is unresolved")
     dims, depth = ((1,), 2) if quick else ((2, 3, 5, 10)[: 4 - beyond], 4)
     sizes = [2**k for k in range(4, 15, 2)] if beyond else np.geomspace(10, 1000, 40).round().astype(int)
     messages, start, slopes = (psi, signed_psi)[: 1 + beyond], time.perf_counter(), {}
@@ -54,12 +57,15 @@ def main(out: Path = Path("out"), beyond: bool = False, quick: bool = False):
                 sizes=sizes[:30:6] if quick else sizes,
                 repeats=10 if beyond else 50 if readout == "mean" else 100,
                 readout=None if beyond else readout,
+                refinements=int(beyond),
             )
             study.plot(ax, label=f"d = {dim}", pooled=not beyond).set_title(title)
             slope, interval = (
                 (study.slope, study.slope_interval) if beyond else (study.pooled_slope, study.pooled_slope_interval)
             )
             slopes[title, dim] = slope
+            if beyond:
+                print(f"MAE {study.mae[-1].mean():.1e} at the largest size, with a limit error of {study.limit_error:.1e}")
             print(
                 f"{title}, d = {dim}: slope {slope:.2f} {interval.round(2)}; {time.perf_counter() - start:.0f} s so far"
             )
