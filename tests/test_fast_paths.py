@@ -106,7 +106,7 @@ def test_lowering(platform, monkeypatch):
     jax.clear_caches()
 
 
-@pytest.mark.skipif(not gpu.available(), reason="needs a Hopper GPU")
+@pytest.mark.skipif(not gpu.available(), reason="needs a Hopper GPU and JGNNLIMIT_GPU_KERNEL=1")
 @pytest.mark.usefixtures("float32")
 @pytest.mark.parametrize("layer", [jg.Conv, jg.MaxConv])
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ A block of threads keeps its targets and their running results in registers, and
 
 import functools
 import inspect
+import os
 from typing import Any
 
 import jax
@@ -21,8 +22,9 @@ _BLOCKS = 4096  # Sources are shared out among blocks until there are about this
 
 
 def available() -> bool:
-    """Whether the default device is of the generation that the kernel is tested on, Hopper."""
-    return str(getattr(jax.local_devices()[0], "compute_capability", "")).startswith("9.")
+    """Whether the kernel is asked for, and the default device is of the generation that it is written for, Hopper."""
+    hopper = str(getattr(jax.local_devices()[0], "compute_capability", "")).startswith("9.")
+    return hopper and os.environ.get("JGNNLIMIT_GPU_KERNEL") == "1"
 
 
 def applies(kernel: Any, targets: Array, sources: Array, messages: Array) -> bool:
