@@ -126,9 +126,12 @@ def test_another_set_up_is_refused_and_untouched(lim, tmp_path):
     assert contents(tmp_path) == before
 
 
-def test_format_1_opens_and_extends(lim, study, tmp_path):
+def test_format_1_opens_and_extends(lim, tmp_path):
+    # A seed's weights differ by a rounding between JAX releases, so the sample's own are kept.
+    net = jg.load_weights(lim.net, SAMPLE.with_name("study-1-weights.msgpack"))
+    again = jg.convergence_study(jg.limit(net, lim.model, identity, resolution=-2), KEY, sizes=SIZES[:2], repeats=3)
     saved = jg.load_study(SAMPLE)
-    np.testing.assert_allclose(saved.mae, study.mae[:2, :3], rtol=1e-9)
+    np.testing.assert_allclose(saved.mae, again.mae, rtol=1e-9)
     folder = shutil.copytree(SAMPLE, tmp_path / "copy")
     extended = jg.convergence_study(lim, KEY, sizes=SIZES, repeats=4, path=folder)
     np.testing.assert_array_equal(extended.mae[:2, :3], saved.mae)

@@ -44,7 +44,7 @@ def bump_case(depth, model):
 def test_every_sign_pattern_of_depth_four(kernel):
     model = jg.RandomGraphModel(kernel, jg.Uniform(1))
     patterns = list(itertools.product([-1.5, 1.5], repeat=4))
-    lim, exact = signed_case(patterns, model, resolution=-2 * (kernel is user_kernel))
+    lim, exact = signed_case(patterns, model, resolution=-1 * (kernel is user_kernel))
     x = np.append(np.random.default_rng(0).random(20), [0, 0.5, 1])[:, None]
     np.testing.assert_allclose(lim(x), exact(x), atol=1e-6)
 
