@@ -65,7 +65,9 @@ def main(out: Path = Path("out"), beyond: bool = False, quick: bool = False):
             )
             slopes[title, dim] = slope
             if beyond:
-                print(f"MAE {study.mae[-1].mean():.1e} at the largest size, with a limit error of {study.limit_error:.1e}")
+                print(
+                    f"MAE {study.mae[-1].mean():.1e} at the largest size, with a limit error of {study.limit_error:.1e}"
+                )
             print(
                 f"{title}, d = {dim}: slope {slope:.2f} {interval.round(2)}; {time.perf_counter() - start:.0f} s so far"
             )

@@ -94,11 +94,11 @@ def test_no_slope_is_fitted_to_rounding():
 def test_an_interrupted_study_resumes_and_extends(lim, study, tmp_path, monkeypatch):
     calls, run_chunk = [], cells.run_chunk
 
-    def counted(lim, key, n, first):
-        calls.append((n, first))
+    def counted(lim, key, n, batches):
+        calls.append((n, batches[0, 0]))
         if calls == [(256, 0), (16, 0), (16, 5), (64, 0), (64, 5)]:
             raise KeyboardInterrupt
-        return run_chunk(lim, key, n, first)
+        return run_chunk(lim, key, n, batches)
 
     monkeypatch.setattr(cells, "run_chunk", counted)
     with pytest.raises(KeyboardInterrupt):

@@ -1,6 +1,8 @@
 """Trainable message maps and attention scores."""
 
+import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 
 import jax
@@ -15,7 +17,14 @@ def _normal(rngs: nnx.Rngs, shape: tuple[int, ...], deviation: float) -> nnx.Par
     if not isinstance(rngs, nnx.Rngs):
         raise TypeError(f"rngs must be flax.nnx.Rngs(seed), got {type(rngs).__name__}")
     # Drawn in single precision, so that a seed gives the same network with and without float64.
-    return nnx.Param((deviation * jax.random.normal(rngs.params(), shape, "float32")).astype(float))
+    # Small shapes cut their numbers from a draw of one length, which is compiled once.
+    draw = jax.random.normal(rngs.params(), (max(math.prod(shape), 256),), "float32")
+    return nnx.Param(_cut(draw, shape, deviation))
+
+
+@functools.partial(jax.jit, static_argnames="shape")
+def _cut(draw: Array, shape: tuple[int, ...], deviation: float) -> Array:
+    return (deviation * draw[: math.prod(shape)]).reshape(shape).astype(float)
 
 
 def _product(z: Array, weight: nnx.Param) -> Array:

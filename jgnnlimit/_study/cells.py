@@ -1,10 +1,10 @@
 """Measure the errors of chunks of graphs, with few compilations."""
 
 import functools
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental import multihost_utils
@@ -16,9 +16,11 @@ from jgnnlimit._graphs.subgraphs import SubgraphModel
 
 PILOT = 5  # Graphs that a device takes at a time, up to SMALL nodes. Larger graphs go one by one.
 SMALL = 4096
+_CHUNK_NODES = 8192  # Batches of small graphs are joined up to this many nodes, to share the cost of a call.
 
 
 class Chunk(NamedTuple):
+    repeats: np.ndarray  # (graphs,)
     latents: np.ndarray  # (graphs, n, dim)
     outputs: np.ndarray  # (graphs, n, width)
 
@@ -31,24 +33,36 @@ def bucket(lim: Limit, n: int) -> int:
     return min(size, lim.model.graph.size) if isinstance(lim.model, SubgraphModel) else size
 
 
+def key_of(seed: Any, n: Any, repeat: Any) -> Array:
+    return jax.random.fold_in(jax.random.fold_in(jax.random.wrap_key_data(jax.device_put(seed)), n), repeat)
+
+
 def per_device(n: int) -> int:
     return PILOT if n <= SMALL else 1
 
 
-def chunk_size(n: int) -> int:
-    return per_device(n) * jax.device_count()
+def chunks(n: int, repeats: list[int]) -> Iterator[np.ndarray]:
+    """Cover `repeats` with arrays of shape (batches, graphs). Batches are whole, so no cell depends on its company."""
+    step = per_device(n) * jax.device_count()
+    batches = (np.unique(np.array(repeats, int) // step)[:, None] * step + np.arange(step)).astype("uint32")
+    together = max(_CHUNK_NODES // (n * step), 1)
+    return (batches[start : start + together] for start in range(0, len(batches), together))
 
 
-def run_chunk(lim: Limit, key: np.ndarray, n: int, first: int) -> Chunk:
-    """Run the network on repeats `first` onwards. Chunks are always whole, so no cell depends on its company."""
-    repeats = np.arange(first, first + chunk_size(n), dtype="uint32")
+def run_chunk(lim: Limit, key: np.ndarray, n: int, batches: np.ndarray) -> Chunk:
     arguments = lim.net, lim.model, lim.signal, lim._needs, key, np.uint32(n), lim.model._sparsity(n)
     if jax.device_count() > 1:
         arguments = jax.device_get(arguments)  # Host arrays are free to go to every device.
-    results = _run(arguments, repeats, bucket(lim, n))
+    results = [_run(arguments, repeats, bucket(lim, n)) for repeats in batches]
     if jax.process_count() > 1:
         results = multihost_utils.process_allgather(results, tiled=True)
-    return Chunk(*(np.asarray(array)[:, :n] for array in results))
+    arrays = (np.concatenate([np.asarray(part)[:, :n] for part in parts]) for parts in zip(*results, strict=True))
+    return Chunk(batches.ravel(), *arrays)
+
+
+def run_pilot(lim: Limit, key: np.ndarray, n: int) -> Chunk:
+    """The first graphs of a size, whose number does not depend on the number of devices."""
+    return Chunk(*(array[: per_device(n)] for array in run_chunk(lim, key, n, next(chunks(n, [0])))))
 
 
 @functools.partial(jax.jit, static_argnames="size")
@@ -57,8 +71,7 @@ def _run(arguments: Any, repeats: Array, size: int) -> tuple[Array, Array]:
         net, model, signal, needs, key, n, sparsity = arguments
 
         def one(repeat: Array) -> tuple[Array, Array]:
-            cell = jax.random.fold_in(jax.random.fold_in(jax.random.wrap_key_data(key), n), repeat)
-            graph = model._draw(cell, size, n.astype("int32"), sparsity)
+            graph = model._draw(key_of(key, n, repeat), size, n.astype("int32"), sparsity)
             return graph.latents, run_on(net, signal, needs, graph)
 
         # A batch would push a CPU's tiles out of its cache.
@@ -77,5 +90,5 @@ def limit_at(lim: Limit, points: np.ndarray) -> np.ndarray:
     flat = points.reshape(-1, points.shape[-1])
     block = 1024 if len(flat) <= 65536 and points.shape[-2] <= 4 * SMALL else 65536
     padded = np.pad(flat, ((0, -len(flat) % block), (0, 0)), mode="edge").reshape(-1, block, flat.shape[1])
-    values = [lim._at(jnp.asarray(part)) for part in padded]
+    values = [lim._at(jax.device_put(part)) for part in padded]
     return np.concatenate(values)[: len(flat)].reshape(*points.shape[:-1], -1)

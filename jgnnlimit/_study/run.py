@@ -3,7 +3,7 @@
 import functools
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +51,7 @@ class _Level:
         points, values = (array.reshape(-1, array.shape[-1])[:2048] for array in (points, values))
         return _distance(np.array([values, *(cells.limit_at(lim, points) for lim in self.companions)]))
 
-    def rows(self, chunk: cells.Chunk, first: int, error: float | None = None) -> list[Row]:
+    def rows(self, chunk: cells.Chunk, error: float | None = None) -> list[Row]:
         """One row for each graph. Without `error`, the limit's own is estimated at these graphs' nodes."""
         values = cells.limit_at(self.lim, chunk.latents)
         error = self.error(chunk.latents, values) if error is None else error
@@ -60,20 +60,20 @@ class _Level:
         if self.readout is not None:
             readouts = getattr(np, self.readout)(chunk.outputs.astype(float), 1)
             pooled, pooled_error = np.abs(readouts - self.pooled[0]).max(1), self.pooled[1]
-        figures = zip(gaps.max((1, 2)).tolist(), np.sqrt((gaps**2).mean((1, 2))).tolist(), pooled.tolist(), strict=True)
+        columns = chunk.repeats, gaps.max((1, 2)), np.sqrt((gaps**2).mean((1, 2))), pooled
+        figures = zip(*(column.tolist() for column in columns), strict=True)
         n, resolution = gaps.shape[1], self.lim.resolution
-        return [Row(n, first + k, *row, error, pooled_error, resolution) for k, row in enumerate(figures)]
+        return [Row(n, *row, error, pooled_error, resolution) for row in figures]
 
 
 def _distance(values: np.ndarray) -> float:
     return float(np.abs(values - values[0]).max() + rounding(values[0]))
 
 
-def _choose(level: _Level, chunk: cells.Chunk, refinements: int, floor: float) -> tuple[_Level, list[Row]]:
+def _choose(level: _Level, pilot: cells.Chunk, refinements: int, floor: float) -> tuple[_Level, list[Row]]:
     """Refine the limit for one size. Only the first graphs decide, so the choice depends on the key and n alone."""
-    pilot = cells.Chunk(*(array[: cells.per_device(array.shape[1])] for array in chunk))
     while True:
-        rows = level.rows(pilot, 0)
+        rows = level.rows(pilot)
         # The margin allows for the mean over all graphs lying below the pilot's.
         target = 0.7 * RESOLVED * np.mean([row.mae for row in rows])
         pooled_target = 0.7 * RESOLVED * np.mean([row.pooled for row in rows])
@@ -83,6 +83,16 @@ def _choose(level: _Level, chunk: cells.Chunk, refinements: int, floor: float) -
         if not (coarse and refinements and level.finer):
             return level, rows
         level, refinements = level.finer, refinements - 1
+
+
+def _measure(
+    base: _Level, seed: np.ndarray, n: int, repeats: list[int], refinements: int, floor: float
+) -> Iterator[list[Row]]:
+    """The rows of one size, chunk by chunk. They cover `repeats`, and may hold others."""
+    level, pilot = _choose(base, cells.run_pilot(base.lim, seed, n), refinements, floor)
+    yield pilot
+    for batches in cells.chunks(n, [repeat for repeat in repeats if repeat >= len(pilot)]):
+        yield level.rows(cells.run_chunk(base.lim, seed, n, batches), pilot[0].limit_error)
 
 
 def convergence_study(
@@ -124,13 +134,8 @@ def convergence_study(
     missing = {n: [repeat for repeat in range(repeats) if (n, repeat) not in rows] for n in sizes}
     with progress_bar(sum(n * len(todo) for n, todo in missing.items()), shown=progress) as advance:
         for n in (n for n in sizes if missing[n]):
-            pilot, step = cells.run_chunk(lim, seed, n, 0), cells.chunk_size(n)
-            level, known = _choose(base, pilot, refinements, floor)
-            for first in sorted({repeat - repeat % step for repeat in missing[n]}):
-                if first or len(known) < step:
-                    chunk = cells.run_chunk(lim, seed, n, first) if first else pilot
-                    known = level.rows(chunk, first, known[0].limit_error)
-                fresh = [row for row in known[: repeats - first] if row[:2] not in rows]
+            for chunk in _measure(base, seed, n, missing[n], refinements, floor):
+                fresh = [row for row in chunk if row.repeat < repeats and row[:2] not in rows]
                 rows |= {(n, row.repeat): row for row in fresh}
                 if folder is not None and writes:
                     lines |= {(n, row.repeat): store.line_of(row) for row in fresh}
@@ -188,15 +193,10 @@ def _manifest(base: _Level, seed: np.ndarray, refinements: int) -> dict[str, Any
     lim, model = base.lim, base.lim.model
     whole = isinstance(model, SubgraphModel)
     n = min(256, model.graph.size) if whole else 256
-    latents, outputs = (array[0] for array in cells.run_chunk(lim, seed, n, 0))
+    _, latents, outputs = (array[0] for array in cells.run_pilot(lim, seed, n))
     values = cells.limit_at(lim, np.asarray(model.graph.latents) if whole else latents)
     if not (np.isfinite(outputs).all() and np.isfinite(values).all()):
-        mae(
-            lim,
-            model.sample(
-                jax.random.fold_in(jax.random.fold_in(jax.random.wrap_key_data(jax.device_put(seed)), n), 0), n
-            ),
-        )
+        mae(lim, model.sample(cells.key_of(seed, n, 0), n))  # Outside jit, the layers name the cause.
         raise ValueError("the network or its limit gives NaN or inf; check the signal, the kernel and the weights")
     leaves = [np.asarray(leaf, float) for leaf in jax.tree.leaves((lim.net, lim.signal)) if leaf.dtype.kind in "fiub"]
     return {
