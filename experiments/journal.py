@@ -6,7 +6,6 @@ are uniform in [0, 1]. Mean aggregation has a mean readout, and max aggregation 
 
 import itertools
 import time
-import warnings
 from pathlib import Path
 
 import jax
@@ -41,8 +40,6 @@ def main(out: Path = Path("out"), beyond: bool = False, quick: bool = False):
     Args:
         beyond: Show the node-wise MAE up to n = 16,384 and d = 5, also for the signed ψ(z) = tanh(z (4Θ - 2) + 1/4).
     """
-    if not beyond:  # This warning is about the node-wise MAE. One about the readout still shows.
-        warnings.filterwarnings("ignore", "The limit is unresolved")
     dims, depth = ((1,), 2) if quick else ((2, 3, 5, 10)[: 4 - beyond], 4)
     sizes = [2**k for k in range(4, 15, 2)] if beyond else np.geomspace(10, 1000, 40).round().astype(int)
     messages, start, slopes = (psi, signed_psi)[: 1 + beyond], time.perf_counter(), {}
@@ -52,14 +49,15 @@ def main(out: Path = Path("out"), beyond: bool = False, quick: bool = False):
         title = f"{readout} aggregation" + ", signed" * (message is signed_psi)
         for dim in dims:
             study = jg.convergence_study(
-                limit(readout, dim, depth, message, 0 if beyond else -2),
+                limit(readout, dim, depth, message, 0 if beyond or readout == "mean" else -2),
                 jax.random.key(0),
                 sizes=sizes[:30:6] if quick else sizes,
                 repeats=10 if beyond else 50 if readout == "mean" else 100,
                 readout=None if beyond else readout,
-                refinements=int(beyond),
+                nodewise=beyond,
+                refinements=1,
             )
-            study.plot(ax, label=f"d = {dim}", pooled=not beyond).set_title(title)
+            study.plot(ax, label=f"d = {dim}").set_title(title)
             slope, interval = (
                 (study.slope, study.slope_interval) if beyond else (study.pooled_slope, study.pooled_slope_interval)
             )

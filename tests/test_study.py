@@ -56,6 +56,21 @@ def test_padding_changes_no_layer(edges):
     np.testing.assert_allclose(study.pooled[0, 0], jg.pooled_error(lim, graph), rtol=1e-9)
 
 
+def test_the_pooled_error_alone(lim, tmp_path):
+    options = {"sizes": SIZES, "repeats": 6, "readout": "mean"}
+    both = jg.convergence_study(lim, KEY, **options)
+    jg.convergence_study(lim, KEY, nodewise=False, path=tmp_path, **options)
+    alone = jg.load_study(tmp_path)
+    np.testing.assert_array_equal(alone.pooled, both.pooled)
+    assert np.isnan(alone.mae).all() and not alone.notes
+    assert f"slope {both.pooled_slope:.2f} [" in str(alone) and "MAE" not in str(alone)
+    assert alone.plot(Figure().subplots()).get_ylabel() == "error of the mean readout"
+    with pytest.raises(ValueError, match="nodewise was False"):
+        jg.convergence_study(lim, KEY, path=tmp_path, **options)
+    with pytest.raises(ValueError, match="nothing to measure"):
+        jg.convergence_study(lim, KEY, sizes=SIZES, repeats=1, nodewise=False)
+
+
 def test_slope_and_table(study):
     assert study.slope == pytest.approx(np.polyfit(np.log(SIZES), np.log(study.mae.mean(1)), 1)[0])
     assert study.slope == pytest.approx(-0.5, abs=0.1)

@@ -30,7 +30,8 @@ class Study:
     - `resolved`: for each size, whether that error is under 5% of the mean MAE.
     - `at_floor`: for each size, whether the MAE is only rounding.
     - `limit_spread`: the largest range of a channel of the limit. `theory_slope`: the paper's rate, without logarithms.
-    - With a `readout`: `pooled`, `pooled_slope`, `pooled_slope_interval` and `pooled_limit_errors`.
+    - With a `readout`: `pooled`, `pooled_slope`, `pooled_slope_interval` and `pooled_limit_errors`. Unless
+      `nodewise`, the node-wise figures are NaN.
     - `notes`: sentences on whatever limits the meaning of these figures.
     """
 
@@ -45,6 +46,7 @@ class Study:
     theory_slope: float | None
     dtype: str
     readout: str | None
+    nodewise: bool
 
     @classmethod
     def _from_rows(cls, rows: Mapping[tuple[int, int], Row], sizes: Sequence[int], repeats: int, facts: Any) -> "Study":
@@ -100,7 +102,7 @@ class Study:
         def listed(where: np.ndarray) -> str:
             return "n = " + ", ".join(map(str, self.sizes[where]))
 
-        notes, broken = [], ~np.isfinite(self.mae).all(1)
+        notes, broken = [], ~np.isfinite(self.mae if self.nodewise else self.pooled).all(1)
         if broken.any():
             notes.append(f"The network or its limit is not finite at {listed(broken)}.")
         if self.at_floor.any():
@@ -110,32 +112,30 @@ class Study:
                 f"The MAE is exact to rounding at {listed(self.at_floor)}: it is at the {self.dtype} rounding floor, "
                 f"and is left out of the slope.{advice}"
             )
-        if (unresolved := ~self.resolved & ~self.at_floor & ~broken).any():
+        if (unresolved := ~self.resolved & ~self.at_floor & ~broken & self.nodewise).any():
             notes.append(
                 f"The limit is unresolved at {listed(unresolved)}: its own error is above 5% of the mean MAE, so read "
                 "those MAEs as uncertain by that error."
             )
-        if (
-            unresolved := (self.pooled_limit_errors > RESOLVED * self.pooled.mean(1)) & ~self._at_floor(self.pooled)
-        ).any():
+        coarse = self.pooled_limit_errors > RESOLVED * self.pooled.mean(1)
+        if (unresolved := coarse & ~self._at_floor(self.pooled)).any():
             notes.append(f"The limit's readout is unresolved at {listed(unresolved)}.")
         return notes
 
     def __repr__(self) -> str:
-        columns = {
-            "mean MAE": self.mae.mean(1),
-            "10%": np.quantile(self.mae, 0.1, 1),
-            "90%": np.quantile(self.mae, 0.9, 1),
-        }
-        columns |= {"mean RMS": self.rms.mean(1), "limit error": self.limit_errors}
+        errors, own = (self.mae, self.limit_errors) if self.nodewise else (self.pooled, self.pooled_limit_errors)
+        columns = {"mean MAE" if self.nodewise else f"{self.readout} pooled": errors.mean(1)}
+        columns |= {"10%": np.quantile(errors, 0.1, 1), "90%": np.quantile(errors, 0.9, 1)}
+        columns |= ({"mean RMS": self.rms.mean(1)} if self.nodewise else {}) | {"limit error": own}
         columns |= {f"{self.readout} pooled": self.pooled.mean(1)} if self.readout else {}
-        marks = np.where(self.at_floor, "  rounding floor", np.where(self.resolved, "", "  unresolved"))
+        marks = np.where(own <= RESOLVED * errors.mean(1), "", "  unresolved")
+        marks = np.where(self._at_floor(errors), "  rounding floor", marks)
         lines = [f"{'n':>8}" + "".join(f"{name:>13}" for name in columns)]
         for k, n in enumerate(self.sizes):
             lines.append(f"{n:>8}" + "".join(f"{column[k]:>13.3e}" for column in columns.values()) + marks[k])
         theory = f"; theory {self.theory_slope:.2f}" if self.theory_slope is not None else ""
-        lines.append(f"slope {describe_slope(*self._fit(self.mae))} over {self.mae.shape[1]} graphs a size{theory}")
-        if self.readout:
+        lines.append(f"slope {describe_slope(*self._fit(errors))} over {self.mae.shape[1]} graphs a size{theory}")
+        if self.readout and self.nodewise:
             lines.append(f"slope of the pooled error {describe_slope(*self._fit(self.pooled))}")
         constant = ", so it is nearly constant" if self.limit_spread <= 1e-3 * self.limit_size else ""
         return "\n".join([*lines, f"the limit's spread is {self.limit_spread:.3g}{constant}", *self.notes])
@@ -151,12 +151,13 @@ class Study:
     ) -> Any:
         """Draw the mean error, its 10–90% band and the theoretical rate, and return the matplotlib axes.
 
-        `pooled` draws the readout's error in place of the MAE. `predicted` and `bound` hold one value for each size,
-        from `theory.predict_mae` (draws are averaged) and `theory.mae_bound`. Hollow markers are unresolved sizes.
+        `pooled` draws the readout's error in place of the MAE, as a study that is not `nodewise` always does.
+        `predicted` and `bound` hold one value for each size, from `theory.predict_mae` (draws are averaged) and
+        `theory.mae_bound`. Hollow markers are unresolved sizes.
         """
         from jgnnlimit._study.plot import draw  # matplotlib is slow to import.
 
-        return draw(self, ax, label, pooled, predicted, bound)
+        return draw(self, ax, label, pooled or not self.nodewise, predicted, bound)
 
 
 def rounding_floor(dtype: Any, size: float) -> float:

@@ -29,13 +29,13 @@ _LARGEST_WORK = 1e10  # Pairs that a layer of a refined limit may visit: some te
 class _Level:
     """One resolution of the limit, with what is worth computing only once."""
 
-    def __init__(self, lim: Limit, readout: Readout | None) -> None:
-        self.lim, self.readout = lim, readout
+    def __init__(self, lim: Limit, readout: Readout | None, nodewise: bool) -> None:
+        self.lim, self.readout, self.nodewise = lim, readout, nodewise
 
     @functools.cached_property
     def finer(self) -> "_Level | None":
         refined = self.lim._refined(_LARGEST_WORK)
-        return None if refined is None else _Level(refined, self.readout)
+        return None if refined is None else _Level(refined, self.readout, self.nodewise)
 
     @functools.cached_property
     def companions(self) -> list[Limit]:
@@ -53,8 +53,9 @@ class _Level:
 
     def rows(self, chunk: cells.Chunk, error: float | None = None) -> list[Row]:
         """One row for each graph. Without `error`, the limit's own is estimated at these graphs' nodes."""
-        values = cells.limit_at(self.lim, chunk.latents)
-        error = self.error(chunk.latents, values) if error is None else error
+        values = cells.limit_at(self.lim, chunk.latents) if self.nodewise else np.full_like(chunk.outputs, np.nan)
+        if error is None:
+            error = self.error(chunk.latents, values) if self.nodewise else np.nan
         gaps = np.abs(chunk.outputs - values).astype(float)
         pooled, pooled_error = np.full(len(gaps), np.nan), np.nan
         if self.readout is not None:
@@ -63,7 +64,7 @@ class _Level:
         columns = chunk.repeats, gaps.max((1, 2)), np.sqrt((gaps**2).mean((1, 2))), pooled
         figures = zip(*(column.tolist() for column in columns), strict=True)
         n, resolution = gaps.shape[1], self.lim.resolution
-        return [Row(n, *row, error, pooled_error, resolution) for row in figures]
+        return [Row._make((n, *row, error, pooled_error, resolution)) for row in figures]
 
 
 def _distance(values: np.ndarray) -> float:
@@ -77,9 +78,8 @@ def _choose(level: _Level, pilot: cells.Chunk, refinements: int, floor: float) -
         # The margin allows for the mean over all graphs lying below the pilot's.
         target = 0.7 * RESOLVED * np.mean([row.mae for row in rows])
         pooled_target = 0.7 * RESOLVED * np.mean([row.pooled for row in rows])
-        coarse = rows[0].limit_error > max(target, floor / 2) or rows[0].pooled_limit_error > max(
-            pooled_target, floor / 2
-        )
+        coarse = rows[0].limit_error > max(target, floor / 2)
+        coarse |= rows[0].pooled_limit_error > max(pooled_target, floor / 2)
         if not (coarse and refinements and level.finer):
             return level, rows
         level, refinements = level.finer, refinements - 1
@@ -103,6 +103,7 @@ def convergence_study(
     repeats: int,
     path: str | os.PathLike[str] | None = None,
     readout: Readout | None = None,
+    nodewise: bool = True,
     refinements: int = 2,
     progress: bool = True,
 ) -> Study:
@@ -111,7 +112,8 @@ def convergence_study(
     Graph r of size n is drawn with `fold_in(fold_in(key, n), r)`, whatever else the study holds. For each size the
     limit is refined up to `refinements` times, until its error is under 5% of the MAE; a warning names the sizes where
     that fails. With `path`, results are saved in that folder as they come, and a later call resumes or extends them.
-    `readout`, "mean" or "max", also measures the error of the pooled output.
+    `readout`, "mean" or "max", also measures the error of the pooled output. With `nodewise=False` only that is
+    measured, which saves evaluating the limit at every node.
     """
     if not isinstance(lim, Limit):
         raise TypeError(f"lim must be the result of limit(net, model, signal), got {type(lim).__name__}")
@@ -119,7 +121,9 @@ def convergence_study(
         raise TypeError("convergence_study runs on the host, outside jit, vmap and grad; inside them, use mae")
     sizes, repeats = check_sizes(sizes, lim.model), _checks.integer(repeats, "repeats", minimum=1)
     refinements, seed = _checks.integer(refinements, "refinements", minimum=0), _key_data(key)
-    base = _Level(lim, None if readout is None else check_readout(readout))
+    if readout is None and not nodewise:
+        raise ValueError('nodewise=False leaves nothing to measure without readout="mean" or "max"')
+    base = _Level(lim, None if readout is None else check_readout(readout), bool(nodewise))
     manifest = _manifest(base, seed, refinements)
     folder, rows, writes = None if path is None else Path(path), {}, jax.process_index() == 0
     if folder is not None:
@@ -210,6 +214,7 @@ def _manifest(base: _Level, seed: np.ndarray, refinements: int) -> dict[str, Any
             "resolution": lim.resolution,
             "refinements": refinements,
             "readout": base.readout,
+            "nodewise": base.nodewise,
             "dtype": values.dtype.name,
         },
         "fingerprints": {
@@ -224,6 +229,7 @@ def _manifest(base: _Level, seed: np.ndarray, refinements: int) -> dict[str, Any
             "theory_slope": _theory_slope(lim),
             "dtype": values.dtype.name,
             "readout": base.readout,
+            "nodewise": base.nodewise,
         },
     }
 
