@@ -16,7 +16,7 @@ import jgnnlimit as jg
 from jgnnlimit import theory
 
 KEY = jax.random.key(0)
-GRAPHS = {256: 800, 1024: 400, 4096: 100}  # One graph's MAE varies by half of its mean.
+GRAPHS = {256: 800, 1024: 400, 4096: 400}  # One graph's MAE varies by half of its mean.
 
 
 def trained(net, model):

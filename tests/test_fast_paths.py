@@ -134,3 +134,15 @@ def test_gpu_kernel_equals_tiles(layer, kernel, dim, width, self_loops, count):
     np.testing.assert_allclose(out, expected, rtol=0, atol=3e-6 * np.abs(expected).max())
     for a, b in zip(gradients, expected_gradients, strict=True):  # A near-tie may move a few entries.
         assert np.abs(a - b).sum() < 1e-3 * np.abs(b).sum()
+
+
+@pytest.mark.parametrize("width", [3, 17])
+def test_both_maxima_of_a_stored_matrix(width):
+    rng = np.random.default_rng(0)
+    x, z, mask = rng.random((70, 2)), rng.normal(size=(70, width)), rng.random((70, 70)) < 0.5
+    graph = jg.DenseGraph(w := gram(x, x), mask=mask | np.eye(70, dtype=bool), self_loops=True)
+    offers = np.where(np.asarray(graph.mask)[:, :, None], w[:, :, None] * z, -np.inf)
+    out, pullback = jax.vjp(lambda z: jg.MaxConv(identity)(graph, z), z)
+    np.testing.assert_array_equal(out, offers.max(1))
+    won = offers == offers.max(1, keepdims=True)
+    np.testing.assert_allclose(pullback(jnp.ones_like(out))[0], (w[:, :, None] * won).sum(0), atol=1e-12)

@@ -26,10 +26,17 @@ from jgnnlimit._reductions.neighborhood import Message
 
 @functools.partial(jax.jit, static_argnames="on_cube")
 def build(
-    net: MPGNN, model: RandomGraphModel, signal: Any, needs: tuple[Needs, ...], plan: Plan, nodes: Nodes, on_cube: bool
+    net: MPGNN,
+    model: RandomGraphModel,
+    signal: Any,
+    needs: tuple[Needs, ...],
+    plan: Plan,
+    nodes: Nodes,
+    on_cube: bool,
+    shift: Any = 0,
 ) -> Stack:
     distribution: Any = model.distribution
-    stack = Stack(net, model, signal, needs, plan, placed(nodes, distribution, on_cube))
+    stack = Stack(net, model, signal, needs, plan, placed(nodes, distribution, on_cube)).replace(shift=shift)
     if plan.grid:
         index = lax.optimization_barrier(jnp.arange(plan.grid**distribution.dim, dtype="int32"))
         grid_points = grid.points_at(distribution, plan.grid, index, stack.nodes.points.dtype)
@@ -120,11 +127,11 @@ def _candidates(stack: Stack, depth: int, stage: Stage) -> Candidates:
         return Candidates(points, search.in_support(distribution, units), stack.features(depth, points), units)
 
     def cover(size: int, seed: int) -> Array:
-        return lax.optimization_barrier(jnp.asarray(search.cover(distribution.cube_dim, size, seed)))
+        return search.cover(distribution.cube_dim, size, seed, stack.shift)
 
-    candidates = at(cover(plan.candidates, 2 * (plan.seed + 3 * depth)))
+    candidates = at(cover(plan.candidates, 6 * depth))
     ascents = max(min(plan.candidates // 2, 2048) // stack.needs[depth].maxima, 4)
-    anchors = cover(1 << (4 * ascents).bit_length(), 2 * (plan.seed + 3 * depth) + 1)[:ascents]
+    anchors = cover(1 << (4 * ascents).bit_length(), 6 * depth + 1)[:ascents]
     frozen = lax.stop_gradient(_extended(stack, stage.replace(candidates=candidates)))
     ascender = _Ascender(frozen, depth, frozen.model.distribution.place(anchors), 0)
     apply_layer(frozen.net, depth, ascender)

@@ -108,7 +108,10 @@ class _ModelLimit(Limit):
         if rule.on_cube and len(points) < pad_to:  # Nodes without mass let a coarser rule reuse the compiled code.
             extra = (0, pad_to - len(points))
             points, masses = np.pad(points, (extra, (0, 0)), mode="edge"), np.pad(masses, extra)
-        stack = build(self.net, self.model, self.signal, self._needs, plan, Nodes(points, masses), rule.on_cube)
+        nodes, shift = Nodes(points, masses), np.float32(plan.seed)
+        if isinstance(self.model.distribution, Continuous) and not plan.multiset:
+            plan = plan.replace(seed=0)  # A search needs only the shift, so its companions share their compiled code.
+        stack = build(self.net, self.model, self.signal, self._needs, plan, nodes, rule.on_cube, shift)
         return self.replace(_stack=stack.replace(net=None, model=None, signal=None), _rule=rule)
 
     def _companions(self) -> list[Limit]:
@@ -145,7 +148,7 @@ def _pooled(stack: Stack, kind: Readout) -> Array:
         inside = search.in_support(stack.model.distribution, units)[:, None]
         return jnp.where(inside, _top(stack, stack.model.distribution.place(units)), -jnp.inf)
 
-    frozen, units = lax.stop_gradient(stack), jnp.asarray(search.cover(distribution.cube_dim, 4096, stack.plan.seed))
+    frozen, units = lax.stop_gradient(stack), search.cover(distribution.cube_dim, 4096, 0, stack.shift)
     starts = lax.top_k(values(frozen, units).T, 8)[1]
     channels = jnp.arange(starts.size) // 8
 

@@ -65,7 +65,7 @@ def companions(model: RandomGraphModel, needs: tuple[Needs, ...], rule: Rule, pl
     if isinstance(rule, Quadrature):
         reference = default_rule(model.kernel, model.distribution, kinks=uses(needs[:-1], MAXIMA))
         rules = (reference, *reference.companions(model.distribution)[:1])
-    # A plan is static, so a new seed costs a compilation: only plans with random points get one.
+    # A plan is static, so a new seed can cost a compilation: only plans with random points get one.
     plans = [plan.coarser(seed) for seed in ((1, 2) if plan.multiset or plan.candidates else (plan.seed,))]
     return [(rules[k % len(rules)], plans[k % len(plans)]) for k in range(max(len(rules), len(plans)))]
 

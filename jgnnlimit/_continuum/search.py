@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jgnnlimit._continuum.rules import sobol
 from jgnnlimit._graphs.distributions import Continuous
@@ -28,14 +29,17 @@ class Candidates(NamedTuple):
     stencil: Array | None = None  # The features at `stencil(units)`, for polishing.
 
 
-def cover(dim: int, size: int, seed: int) -> np.ndarray:
-    """Points of the closed cube: its centre and corners, and Sobol points stretched so that many land on faces."""
-    stretch = min(0.25, size ** (-1 / dim))
-    points = np.clip(sobol(dim, size, seed) * (1 + 2 * stretch) - stretch, 0, 1)
-    corners = (
-        np.array(list(itertools.product((0, 1), repeat=dim))) if 2**dim <= size // 2 else points[size // 2 :].round()
-    )
-    return np.concatenate([np.full((1, dim), 0.5), points[: size - len(corners) - 1], corners])
+def cover(dim: int, size: int, seed: int, shift: ArrayLike = 0) -> Array:
+    """Points of the closed cube: its centre and corners, and Sobol points stretched so that many land on faces.
+
+    Each `shift` moves the Sobol points to other places. Unlike a new seed, it costs no compilation.
+    """
+    stretch, direction = min(0.25, size ** (-1 / dim)), np.random.default_rng(seed).random(dim)
+    points = (jnp.asarray(sobol(dim, size, seed)) + shift * jnp.asarray(direction)) % 1
+    points = jnp.clip(points * (1 + 2 * stretch) - stretch, 0, 1)
+    every_corner = 2**dim <= size // 2
+    corners = jnp.array(list(itertools.product((0, 1), repeat=dim))) if every_corner else points[size // 2 :].round()
+    return lax.optimization_barrier(jnp.vstack([jnp.full(dim, 0.5, float), points[: size - len(corners) - 1], corners]))
 
 
 def in_support(distribution: Continuous, units: Array) -> Array:

@@ -51,6 +51,8 @@ def edges_to_sample(model: RandomGraphModel, targets: Array, sources: Array, tag
 class Stack(Node):
     """The layers that have been built so far."""
 
+    shift: Any = 0  # Moves the points that searches start from.
+
     def __init__(
         self, net: MPGNN, model: RandomGraphModel, signal: Any, needs: tuple[Needs, ...], plan: Plan, nodes: Nodes
     ) -> None:

@@ -27,7 +27,27 @@ class DenseEdges(Edges):
         return max(sizes.targets * sizes.sources // len(self.masses), min(sizes.targets, 32)), len(self.masses)
 
     def sums(self, messages: Array) -> Array:
-        return tiles.map_tiles(lambda rows: (rows[0] * rows[1]) @ messages, self.targets, 1 << 30, self.mesh)
+        weights, presence = self.targets
+        weights = weights if presence.dtype == bool else weights * presence
+        if self.mesh is None:
+            return weights @ messages
+        return tiles.map_tiles(lambda rows: rows @ messages, weights, 1 << 30, self.mesh)
 
     def mean(self, messages: Array) -> Array:
-        return tiles.divide(self.sums(messages), self.targets[1].sum(1, self.masses.dtype, keepdims=True))
+        presence = self.targets[1]
+        if self.complete and presence.dtype == bool:
+            return self.sums(messages) / (len(self.masses) - self.skip_self)
+        return tiles.divide(self.sums(messages), presence.sum(1, self.masses.dtype, keepdims=True))
+
+    def scan_max(self, messages: Array, *, locate: bool) -> tuple[Array, Array]:
+        if messages.shape[1] > 16:  # Reading W by columns is slow, but is then done once for many channels.
+            return super().scan_max(messages, locate=locate)
+
+        def rows(targets: PyTree) -> tuple[Array, Array]:
+            weights, presence = targets
+            offers = jnp.where(presence[:, None], weights[:, None] * messages.T, -jnp.inf)
+            best = offers.max(2)
+            found = jnp.where(offers < best[..., None], len(self.masses), self.sources).min(2)
+            return jnp.where(jnp.isnan(weights.sum(1, keepdims=True)), jnp.nan, best), found // self.run_length()
+
+        return tiles.map_tiles(rows, self.targets, self.tile_shape()[0], self.mesh)

@@ -64,7 +64,7 @@ def measure_assumptions(
     points_key, search_key, bias_key = jax.random.split(key, 3)
     x = model.distribution.sample(points_key, _POINTS)
     if isinstance(model.distribution, Continuous):  # Extremes are most often on the boundary.
-        units = jnp.asarray(search.cover(model.distribution.cube_dim, _POINTS, 0))
+        units = search.cover(model.distribution.cube_dim, _POINTS, 0)
         x = jnp.where(search.in_support(model.distribution, units)[:, None], model.distribution.place(units), x)
     differences, own, multiset = np.array([_search(net, model, signal, x, search_key, int(n) - 1) for n in ns]).T
     try:

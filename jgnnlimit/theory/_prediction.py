@@ -106,7 +106,7 @@ def _outermost(model: Any, key: Array, n: int, kept: int) -> Array:
     if n <= kept:
         return points
     if isinstance(distribution, Continuous):
-        anchors = distribution.place(jnp.asarray(search.cover(distribution.cube_dim, kept, 0)))
+        anchors = distribution.place(search.cover(distribution.cube_dim, kept, 0))
     elif isinstance(distribution, Discrete) and len(distribution.points) <= kept:
         anchors = distribution.points
     else:
