@@ -1,7 +1,13 @@
+import gc
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Test processes share a GPU.
 os.environ["MPLBACKEND"] = "Agg"
+# Tracing and compiling take most of the suite's time.
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes --xla_cpu_parallel_codegen_split_count=1",
+)
 
 import jax
 import pytest
@@ -9,6 +15,8 @@ import pytest
 from jgnnlimit._reductions import tiles
 
 jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(100_000)
 
 
 @pytest.fixture
@@ -33,3 +41,10 @@ def set_tiles(monkeypatch):
 def release_compiled_code():
     yield
     jax.clear_caches()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def reuse_compiled_code(tmp_path_factory):
+    """Many tests compile the same small programs. This also keeps the command away from the user's cache."""
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)

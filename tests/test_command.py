@@ -2,7 +2,6 @@
 
 import csv
 
-import jax
 import matplotlib.image
 import numpy as np
 import pytest
@@ -14,7 +13,6 @@ from jgnnlimit._cli import main
 @pytest.fixture
 def run(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    jax.config.update("jax_compilation_cache_dir", "")  # Tests leave the user's cache alone.
     return lambda command: (main(command.split()), *capsys.readouterr())
 
 
