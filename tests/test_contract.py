@@ -19,7 +19,11 @@ from jgnnlimit._reductions import tiles
 
 N = 23
 EDGES = {"weighted": None, "bernoulli": jg.Bernoulli(0.2)}
-pytestmark = [pytest.mark.parametrize("edges", EDGES), pytest.mark.parametrize("kind", KINDS)]
+pytestmark = [
+    pytest.mark.parametrize("edges", EDGES),
+    pytest.mark.parametrize("kind", KINDS),
+    pytest.mark.usefixtures("quick_compilation"),
+]
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -13,6 +13,8 @@ import jgnnlimit as jg
 X = np.random.default_rng(0).random((20, 2))
 WEIGH = np.random.default_rng(1).normal(size=(20, 2))
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 
 def wave(frequency, x):
     return jnp.sin(frequency * x)
