@@ -55,3 +55,10 @@ def network(aggregation: Aggregation, depth: int, width: int, seed: int, *, read
 def target(x: Array) -> Array:
     """What `jgnnlimit train` regresses: a wave along the cube's diagonal."""
     return jnp.cos(jnp.pi * x.mean(-1, keepdims=True))
+
+
+def set_precision(float64: bool) -> bool:
+    """Turn on float64 if the flag or JAX's own setting asks for it, and return whether it is on."""
+    float64 = float64 or jax.config.values["jax_enable_x64"]
+    jax.config.update("jax_enable_x64", float64)
+    return float64

@@ -52,7 +52,7 @@ def study(
         float64: Compute in double precision.
         weights: A folder from `jgnnlimit train`. It sets the aggregation, dimension, depth, width and scale.
     """
-    jax.config.update("jax_enable_x64", float64 or jax.config.values["jax_enable_x64"])
+    float64 = presets.set_precision(float64)
     settings: dict[str, Any] = {"depth": depth, "width": width, "scale": scale}
     if weights is None:
         defaults = {"depth": 3, "width": 4, "scale": 1.0}
@@ -76,12 +76,7 @@ def study(
         fingerprints = {"trained weights": [float(abs(array).mean()) for array in to_host(net).values()]}
     ordered = sorted(check_sizes(sizes, presets.model(1, 1.0)))
     _checks.integer(repeats, "--repeats", minimum=1)
-    setup = {
-        "command": "study",
-        "trained": weights is not None,
-        "seed": seed,
-        "float64": jax.config.values["jax_enable_x64"],
-    }
+    setup = {"command": "study", "trained": weights is not None, "seed": seed, "float64": float64}
     manifest = {"setup": setup | settings, "fingerprints": fingerprints}
     if store.check_folder(out, manifest) is None:
         store.write_manifest(out, manifest)

@@ -51,7 +51,7 @@ def train(
     """
     import optax
 
-    jax.config.update("jax_enable_x64", float64 or jax.config.values["jax_enable_x64"])
+    float64 = presets.set_precision(float64)
     setup: dict[str, Any] = {"command": "train", "aggregation": aggregation, "dim": dim, "size": size, "depth": depth}
     setup |= {"width": width, "scale": scale, "learning_rate": learning_rate, "penalty": penalty, "seed": seed}
     presets.check(setup, (dim,))
@@ -60,7 +60,7 @@ def train(
     _checks.positive(learning_rate, "--learning-rate")
     if not 0 <= penalty < float("inf"):
         raise ValueError(f"--penalty must be zero or positive, got {penalty}")
-    manifest = {"setup": setup | {"float64": jax.config.values["jax_enable_x64"]}, "fingerprints": {}}
+    manifest = {"setup": setup | {"float64": float64}, "fingerprints": {}}
     if store.check_folder(out, manifest) is None:
         store.write_manifest(out, manifest)
     model, (train_key, test_key) = presets.model(dim, scale), jax.random.split(jax.random.key(seed))

@@ -36,7 +36,7 @@ def build(
     shift: Any = 0,
 ) -> Stack:
     distribution: Any = model.distribution
-    stack = Stack(net, model, signal, needs, plan, placed(nodes, distribution, on_cube)).replace(shift=shift)
+    stack = Stack(net, model, signal, needs, plan, placed(nodes, distribution, on_cube), shift)
     if plan.grid:
         index = lax.optimization_barrier(jnp.arange(plan.grid**distribution.dim, dtype="int32"))
         grid_points = grid.points_at(distribution, plan.grid, index, stack.nodes.points.dtype)

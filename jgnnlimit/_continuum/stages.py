@@ -51,12 +51,18 @@ def edges_to_sample(model: RandomGraphModel, targets: Array, sources: Array, tag
 class Stack(Node):
     """The layers that have been built so far."""
 
-    shift: Any = 0  # Moves the points that searches start from.
-
     def __init__(
-        self, net: MPGNN, model: RandomGraphModel, signal: Any, needs: tuple[Needs, ...], plan: Plan, nodes: Nodes
+        self,
+        net: MPGNN,
+        model: RandomGraphModel,
+        signal: Any,
+        needs: tuple[Needs, ...],
+        plan: Plan,
+        nodes: Nodes,
+        shift: Any,
     ) -> None:
         self.net, self.model, self.signal, self.needs, self.plan, self.nodes = net, model, signal, needs, plan, nodes
+        self.shift = shift  # Moves the points that searches start from.
         self.stages: tuple[Stage, ...] = ()
 
     def features(self, depth: int, x: Array, polish: int | None = None) -> Array:
