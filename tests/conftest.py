@@ -39,8 +39,8 @@ def set_tiles(monkeypatch):
 
 @pytest.fixture(scope="module")
 def quick_compilation():
-    """For files whose programs take far longer to compile than to run."""
-    jax.config.update("jax_disable_most_optimizations", True)
+    """For files whose programs take far longer to compile than to run. An empty XLA_FLAGS opts out."""
+    jax.config.update("jax_disable_most_optimizations", bool(os.environ["XLA_FLAGS"]))
     yield
     jax.config.update("jax_disable_most_optimizations", False)
 
