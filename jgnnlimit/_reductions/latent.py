@@ -260,4 +260,4 @@ def _coin(first: Array, second: Array) -> Array:
     word = mix(mix(first[0] + second[0]) + (first[1] ^ second[1]))
     # float32 holds the top 24 bits. Where those are all 0 the rest count too, or no probability would be too small.
     top, rest = (part.astype("int32").astype("float32") for part in (word >> 8, word & 255))
-    return jnp.where(top == 0, (rest + 0.5) / 256, top) * 2.0**-24
+    return jnp.maximum(top, (rest + 0.5) / 256) * 2.0**-24

@@ -70,7 +70,7 @@ class Grid(Supremum):
         if query.connectivity.weights == "everyone":
             return Pool(points, sent), None
         lattice = self._lattice(below.model)
-        winners, maxima = _maxima_on_grid(lattice, points.latents, sent)
+        sent, winners, maxima = _maxima_on_grid(lattice, points.latents, sent)
         table = _Winners(points, sent, lattice, winners, counts_own_point=not self.is_replicate)
         return table, None if query.connectivity.has_loop else maxima
 
@@ -188,16 +188,17 @@ def _all_points(lattice: _Lattice) -> Points:
 
 
 @jax.jit
-def _maxima_on_grid(lattice: _Lattice, latents: Array, messages: Array) -> tuple[Array, Array]:
+def _maxima_on_grid(lattice: _Lattice, latents: Array, messages: Array) -> tuple[Array, Array, Array]:
+    """The messages, and the winners and the maxima at the grid's own points."""
     winners = _winners_on_grid(lattice, messages)
-    return winners, keep_nan(messages, jax.checkpoint(_Lattice.value)(lattice, messages, latents, winners))
+    messages = keep_nan(messages, messages)  # A NaN then shows whichever point wins, and no target has to look for it.
+    return messages, winners, jax.checkpoint(_Lattice.value)(lattice, messages, latents, winners)
 
 
 @jax.jit
 def _maxima_at(lattice: _Lattice, messages: Array, winners: Array, x: Array) -> Array:
-    messages = lax.optimization_barrier(messages)  # Under an outer jit, XLA would search them for NaN as it compiles.
     best = _best_corner(*lax.stop_gradient((lattice, messages, winners, x)))
-    maxima = keep_nan(messages, jax.checkpoint(_Lattice.value)(lattice, messages, x, best))
+    maxima = jax.checkpoint(_Lattice.value)(lattice, messages, x, best)
     return jnp.where(lattice.is_outside(x)[:, None], jnp.nan, maxima)
 
 
