@@ -21,9 +21,8 @@ def in_blocks(function: Callable[..., Array], rows: PyTree, *rest: PyTree) -> Ar
     """
     arrays = jax.tree.leaves(rows)
     count = len(arrays[0]) if arrays else 0
-    is_local = all(isinstance(array, np.ndarray) or _is_on_one_cpu(array) for array in arrays)
-    is_regular = 0 < count <= _MOST_ROWS and count != PADDED_GRAPH and all(len(array) == count for array in arrays)
-    if not (is_local and is_regular and _checks.is_concrete(rest)):
+    needs_cutting = 0 < count <= _MOST_ROWS and count not in (BLOCK, PADDED_GRAPH)
+    if not (needs_cutting and all(_can_cut(array, count) for array in arrays) and _checks.is_concrete(rest)):
         return function(rows, *rest)
     rows = jax.tree.map(lambda array: _padded(np.asarray(array)), rows)
     with jax.core.eval_context():
@@ -32,7 +31,10 @@ def in_blocks(function: Callable[..., Array], rows: PyTree, *rest: PyTree) -> Ar
         return jax.device_put(np.concatenate(results)[:count])
 
 
-def _is_on_one_cpu(array: Array) -> bool:
+def _can_cut(array: Array | np.ndarray, count: int) -> bool:
+    """Whether the array has `count` rows that NumPy can read without a transfer."""
+    if len(array) != count or isinstance(array, np.ndarray):
+        return len(array) == count
     if not _checks.is_concrete(array) or jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
         return False
     return [device.platform for device in array.devices()] == ["cpu"]
