@@ -1,8 +1,8 @@
 """What every limit offers, and how it stays true to the network that it carries.
 
-A limit's leaves are those of its network, model and signal, and nothing else. It also holds what their functions
-computed when it was built, as traced code that takes those leaves. Tables are derived from both, and are remembered
-outside the pytree, so a limit that JAX rebuilds from other leaves simply has none yet.
+A limit's leaves are those of its network, model and signal, and any tracers that their functions closed over. It also
+holds a snapshot: what those functions computed when it was built, as traced code that takes the leaves. Tables are
+derived from both, and are remembered outside the pytree, so a limit that JAX rebuilds from other leaves has none yet.
 """
 
 import dataclasses
@@ -39,8 +39,8 @@ class _Snapshot:
     """
 
     structure: Any
-    is_constant: tuple[bool, ...]
-    digests: tuple[Hashable, ...]
+    is_constant: tuple[bool, ...]  # For each leaf of `structure`, whether it is an array that a function closed over.
+    digests: tuple[Hashable, ...]  # Snapshots are compared by these summaries of `constants`, as arrays have no hash.
     constants: tuple[Any, ...] = dataclasses.field(compare=False)  # None in place of a tracer.
 
 
@@ -60,7 +60,7 @@ class Limit(PyTreeObject):
     point: jax.ShapeDtypeStruct  # One latent point.
 
     _left_out = ("_memory",)
-    _memory: tuple[list[Any], dict[str, Any]] | None = None  # Some leaves, and what has been derived from them.
+    _memory: tuple[list[Any], dict[str, Any]] | None = None  # The leaves last seen, and what was derived from them.
 
     def __call__(
         self, x: Float[ArrayLike, "*batch dim"], noise: Float[ArrayLike, "*batch noise"] | None = None
@@ -137,7 +137,7 @@ class Limit(PyTreeObject):
         return False
 
     def at(self, points: Points, *, quickly: bool = False) -> Array:
-        """The last layer's features at these points. `quickly` skips most of the climbs to suprema."""
+        """The last layer's features at these points. `quickly` skips most of the local searches for maxima."""
         return self._outputs(points, self.program.outputs[-1:], quickly)[0]
 
     def replicates(self) -> Sequence[Self]:
@@ -168,6 +168,7 @@ class Limit(PyTreeObject):
         raise NotImplementedError
 
     def _where_to_compare(self, points: Points) -> Points:
+        """The points at which the distance to the replicates shows the error at `points`. A grid adds nearby ones."""
         return points
 
     def _points(self, x: ArrayLike, noise: ArrayLike | None, needs_noise: bool) -> Points:
@@ -191,9 +192,10 @@ class Limit(PyTreeObject):
         raise NotImplementedError
 
     def trace_again(self, **shapes: Any) -> tuple[Program, Any]:
-        """Run the user's Python once more, if it still computes what it did.
+        """Run the user's Python for other `shapes`, as `_trace` takes them. Raise if it no longer matches the snapshot.
 
-        A sampler and the F of an `Aggregation` depend on a shape, and the proved bound reads the layers themselves.
+        The snapshot does not serve a user's sampler or the function of an `Aggregation`, which depend on a shape. The
+        proved bound reads the layers themselves, and calls this only for the check.
         """
         if _fingerprint(self._trace()) != _fingerprint(self._traced()):
             raise ValueError(
@@ -212,11 +214,13 @@ class Limit(PyTreeObject):
                 "signal(x, noise)"
             )
         leaves, structure = jax.tree.flatten_with_path(traced)
+        # `Program` and `Traced` both keep the arrays that a function closed over in a field named "constants".
         is_constant = tuple(jax.tree_util.GetAttrKey("constants") in path for path, _ in leaves)
         constants = [leaf for (_, leaf), constant in zip(leaves, is_constant, strict=True) if constant]
         concrete = tuple(value if _checks.is_concrete(value) else None for value in constants)
         self._snapshot = _Snapshot(structure, is_constant, tuple(map(digest, constants)), concrete)
-        self._tracers = [value for value in constants if not _checks.is_concrete(value)]  # These must be leaves.
+        # The snapshot is static, so a tracer would leak from it. In this list, tracers are leaves of the limit.
+        self._tracers = [value for value in constants if not _checks.is_concrete(value)]
 
     def _traced(self) -> tuple[Program, Any]:
         """The program and the traced model: the snapshot, filled with the limit's present leaves."""
@@ -267,6 +271,7 @@ def _as_rows(values: Any, dtype: Any) -> Array:
 
 
 def _shaped_like(x: Any, values: Array) -> Array:
+    """Give the rows the batch shape of x. A float32 x gets float32 values, even from a float64 limit."""
     values = values.reshape(*np.shape(x)[:-1], -1)
     return values.astype(x.dtype) if is_array(x) and x.dtype == jnp.float32 else values
 
@@ -287,5 +292,5 @@ def rounding(values: Any) -> Any:
 
 
 def precision(dtype: Any) -> float:
-    """The relative error of one rounding."""
-    return max(float(np.finfo(dtype).eps), 2e-14)  # SciPy's Gauss weights are no better.
+    """The relative error of one rounding, or that of SciPy's Gauss weights, which is the larger one in float64."""
+    return max(float(np.finfo(dtype).eps), 2e-14)

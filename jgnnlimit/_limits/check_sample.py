@@ -33,8 +33,8 @@ _SAMPLES = 1 << 16
 _BLOCK = 4096  # The sample is evaluated so many points at a time.
 _TARGETS, _CHANNELS = 16, 16  # Integrals are compared at so many targets, and in at most so many channels.
 _TRIALS = 1 << 20  # A `Density` is sampled from batches of so many proposals.
-_EVEN_DENSITY = 64  # If no proposal weighs so many times the average, one batch is enough.
-_EXTREME_POINTS = 64  # W is checked among so many of the points with the largest weights, and of the smallest.
+_EVEN_DENSITY = 64  # If no proposal weighs so many times the average, one batch is enough. Otherwise there are 12.
+_EXTREME_POINTS = 64  # W is checked among so many points with the largest W, the smallest W, and the largest W(y, y).
 # A mean exists if the tail index is above 1. From 32 values, Hill's estimate errs by about 1 / √32 of the index.
 _FINITE_MEAN_INDEX = 1.15
 
@@ -49,7 +49,7 @@ class Findings:
 class _Integrands(NamedTuple):
     """The factors of the functions whose integrals are compared, with one row for each point."""
 
-    weights: np.ndarray  # W to a few targets, and to the point itself.
+    weights: np.ndarray  # W to a few targets, and in the last column to the point itself.
     messages: np.ndarray  # The first layer's messages.
     others: np.ndarray  # The signal, and the point's coordinates.
 
@@ -59,18 +59,23 @@ def _evaluate(program: Program, kernel: Kernel, targets: Array, points: Points) 
     def weights(y: Array) -> Array:
         return _checks.floating(jnp.append(jax.vmap(lambda x: kernel(x, y))(targets), kernel(y, y)))
 
-    rows, heard = len(points.latents), [jnp.zeros((len(points.latents), 1))]
+    rows = len(points.latents)
+    collected = [jnp.zeros((rows, 1))]  # The zeros leave something to stack if the first layer has no aggregation.
 
-    def hear_oneself(step: Step, values: Values) -> Array:
-        """Each point is its own only neighbour. A pooling has no such meaning, so any number stands in for it."""
+    def collect_message(step: Step, values: Values) -> Array:
+        """Keep the message that each point would send to itself, and pass it on as the aggregation's result.
+
+        One message cannot stand for a pooling or a general `Aggregation`, so an arbitrary constant is passed on there.
+        """
         aggregation, (sent, *operands) = step.operation, (values[index] for index in step.inputs)
-        heard.append(over_own_loop(aggregation, with_rows(sent, rows), operands, jnp.ones(rows)))
+        collected.append(over_own_loop(aggregation, with_rows(sent, rows), operands, jnp.ones(rows)))
         has_result = not aggregation.is_pooling and aggregation.reduce != "apply"
-        return heard[-1] if has_result else jnp.full((1, aggregation.width), 0.5)
+        return collected[-1] if has_result else jnp.full((1, aggregation.width), 0.5)
 
-    z, _ = program.run(program.outputs[:2], points.as_inputs(), hear_oneself)
-    z, messages = with_rows(z, rows)[:, :_CHANNELS], jnp.hstack(heard)[:, :_CHANNELS]
-    return _Integrands(jax.vmap(weights)(points.latents), messages, jnp.hstack([z, points.latents[:, :_CHANNELS]]))  # type: ignore[arg-type]
+    # The first layer's output is asked for only so that its aggregations run.
+    signal, _ = program.run(program.outputs[:2], points.as_inputs(), collect_message)
+    signal, messages = with_rows(signal, rows)[:, :_CHANNELS], jnp.hstack(collected)[:, :_CHANNELS]
+    return _Integrands(jax.vmap(weights)(points.latents), messages, jnp.hstack([signal, points.latents[:, :_CHANNELS]]))  # type: ignore[arg-type]
 
 
 class _CheckSample:
@@ -88,7 +93,10 @@ class _CheckSample:
         return _Integrands(*(np.concatenate(columns)[:count].astype(float) for columns in zip(*parts, strict=True)))
 
     def integrals(self, integrands: _Integrands, masses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each target and channel, the mean of W times the channel, and of its square."""
+        """For each target and channel, the sums under `masses` of W times the channel, and of that product's square.
+
+        A last target has W = 1, which gives the channels' plain means. A last channel is 1, which gives the degrees.
+        """
         weights = np.column_stack([integrands.weights[:, :-1], np.ones(len(masses))])
         channels = np.column_stack([integrands.messages, integrands.others, np.ones(len(masses))])
         # Centring each channel on the sample's mean lowers the variance of the comparison.
@@ -101,9 +109,10 @@ class _CheckSample:
     def rule_misses(self, method: Integration) -> bool:
         """Whether the rule is further from the sample than chance and its own replicates explain."""
         mean, _ = self.integrals(self.integrands, self.masses)
-        first, second = self.integrals(self.integrands, self.masses**2)
         by_rule, squares = self.by_rule(method.points(self.model))
-        # This is the variance of the sample's mean. The rule's own estimate of it serves if that is larger.
+        # The sample's mean of an integrand h has the variance Σ mass² (h - mean)², expanded here in powers of h. The
+        # rule's own estimate of that variance serves if it is larger.
+        first, second = self.integrals(self.integrands, self.masses**2)
         variance = second - 2 * mean * first + mean**2 * np.sum(self.masses**2)
         spread = np.sqrt(np.maximum(np.maximum(variance, (squares - by_rule**2) / len(self.masses)), 0))
         largest = np.abs(np.column_stack([*self.integrands[1:], np.ones(len(self.masses))])).max(0)
@@ -111,6 +120,8 @@ class _CheckSample:
         excess = np.abs(by_rule - mean) - 6 * spread - 20 * largest / len(self.masses)
         if not (excess > 0).any():
             return False
+        # Twice the distance to the replicates is excused, as lim.error shows it. With `misses_part` they would include
+        # a random sample, which would excuse the very miss that is looked for.
         replicates = method.replace(misses_part=False).replicates(self.model, self.program)
         others = [self.by_rule(replicate.points(self.model))[0] for replicate in replicates]
         return bool((excess > 2 * np.abs(np.array([by_rule, *others]) - by_rule).max(0)).any())
@@ -137,7 +148,7 @@ class _CheckSample:
         weights, points = self.integrands.weights, np.asarray(self.points.latents)
         extremes = [np.argsort(score)[-_EXTREME_POINTS:] for score in (weights[:, -1], weights.max(1), -weights.min(1))]
         points = points[np.concatenate(extremes)]
-        if offers(self.model.distribution, Atomic):
+        if offers(self.model.distribution, Atomic):  # Without noise, the sample lists the rarest atoms first.
             points = np.vstack([self.points.latents[:1024], points])
         try:
             _checks.weights(gram(self.model.kernel, points, points), "the kernel's values")
@@ -152,6 +163,7 @@ def _draw(model: RandomGraphModel, key: Array, size: int) -> Points:
 
 
 def typical_points(model: RandomGraphModel, count: int) -> Points:
+    """`count` draws from the check sample, which are the same in every call."""
     points, masses = _sample(model)
     chosen = np.random.default_rng(0).choice(len(masses), count, p=masses / masses.sum())
     return take(jax.tree.map(np.asarray, points), chosen)
@@ -162,6 +174,7 @@ def _sample(model: RandomGraphModel) -> tuple[Points, np.ndarray]:
     distribution, rng = model.distribution, np.random.default_rng(0)
     if offers(distribution, Atomic) and model.noise is None:
         masses = np.asarray(distribution.masses, float)
+        # Atoms without mass are sorted to the end, as 2 is above every mass, and cut off.
         order = np.argsort(np.where(masses > 0, masses, 2))[: np.count_nonzero(masses)]
         return Points(jnp.asarray(np.asarray(distribution.points)[order])), masses[order]
     if offers(distribution, Density) and offers(distribution, Cube) and model.noise is None:
@@ -170,7 +183,8 @@ def _sample(model: RandomGraphModel) -> tuple[Points, np.ndarray]:
     if offers(distribution, Boxed) and model.noise is None:  # NumPy needs no compilation.
         points = rng.uniform(distribution.low, distribution.high, (size, distribution.dim))
         return Points(points.astype(jnp.result_type(float))), np.full(size, 1 / size)  # type: ignore[arg-type]
-    return jax.device_get(_draw(model, jax.random.key(0x7769746E), size)), np.full(size, 1 / size)
+    key = jax.random.key(0x7769746E)  # An arbitrary seed, which a user's graphs are unlikely to share.
+    return jax.device_get(_draw(model, key, size)), np.full(size, 1 / size)
 
 
 def _weighted_sample(distribution: Cube, rng: np.random.Generator) -> tuple[Points, np.ndarray]:

@@ -18,8 +18,8 @@ from jgnnlimit._models.distributions import Atomic, Cube, Distribution
 from jgnnlimit._models.mixtures import Mixture, Normal
 from jgnnlimit._reductions.offers import offers
 
-_SOBOL_DIMS = 12  # Above this, matching moments gains more than Sobol points do.
-# With fewer draws at each node there are many nodes, whose errors at a jump differ without a warp.
+_SOBOL_DIMS = 12  # In more dimensions, matching moments gains more than Sobol points do.
+# `_balanced_draws` warps only from so many draws at a node. Fewer draws mean many nodes, whose errors differ anyway.
 _WARPED_COPIES = 1024
 
 
@@ -34,14 +34,16 @@ def with_noise(nodes: Points, noise: Distribution | None, copies: int, seed: int
 def _balanced_draws(noise: Distribution, nodes: int, copies: int, seed: int) -> tuple[Array, Array]:
     """About `copies` values for each node, of shape (nodes, copies, dim), and their shares of the node.
 
-    The limit takes seed 0. At a jump along an axis, every scramble of Sobol points counts one of the same two numbers,
-    so all may err alike. The other seeds therefore warp their points a little, and weigh them by the Jacobian.
+    The limit takes seed 0, and its replicates 1, 2 and up. If the integrand jumps at a quantile p of one coordinate,
+    every scramble of N Sobol points puts ⌊Np⌋ or ⌈Np⌉ of them below the jump, so all seeds may err alike. A replicate
+    therefore warps its points a little, from u to u + warp · u (1 - u), and weighs them by the Jacobian of that map.
     """
     return _draws(noise, nodes, copies, seed, 0.02 * seed * (copies >= _WARPED_COPIES))
 
 
 def _draws(noise: Distribution, nodes: int, copies: int, seed: int, warp: float) -> tuple[Array, Array]:
     if offers(noise, Mixture):
+        # Sobol points need a power of two, so `copies` is divided by the number of parts rounded up to such a power.
         each = max(copies >> (len(noise.parts) - 1).bit_length(), 2)
         parts = [_draws(part, nodes, each, 31 * seed + k + 1, warp) for k, part in enumerate(noise.parts)]
         shares = [mass * share for mass, (_, share) in zip(noise.masses, parts, strict=True)]
@@ -51,6 +53,7 @@ def _draws(noise: Distribution, nodes: int, copies: int, seed: int, warp: float)
     if not offers(noise, Cube) or (noise.density_varies and not offers(noise, Normal)):
         return _equally_weighted(noise.sample(_key(seed), nodes * copies), copies)
     if noise.cube_dim > _SOBOL_DIMS:
+        # A group spans several nodes if one has too few pairs for a well-conditioned covariance.
         group = max(copies // 2, 4 * noise.cube_dim, 512)
         standard = _matched_normals(_key(seed), nodes * copies, noise.cube_dim, group)
         values = noise.mean + noise.scale * standard if offers(noise, Normal) else noise.place(ndtr(standard))
@@ -63,7 +66,7 @@ def _draws(noise: Distribution, nodes: int, copies: int, seed: int, warp: float)
 
 
 def _key(seed: int) -> Array:
-    return jax.random.fold_in(jax.random.key(seed), 0x6E6F6973)
+    return jax.random.fold_in(jax.random.key(seed), 0x6E6F6973)  # An arbitrary number sets it apart from other keys.
 
 
 def _equally_weighted(values: Array, copies: int) -> tuple[Array, Array]:
@@ -79,7 +82,7 @@ def _sobol_runs(dim: int, nodes: int, copies: int, seed: int) -> np.ndarray:
     """
     bits, rng = (nodes - 1).bit_length(), np.random.default_rng(seed)
     order = index = np.arange(nodes)
-    for bit in range(bits):
+    for bit in range(bits):  # A coin for each block of 2^(bit + 1) runs flips this bit, which swaps the block's halves.
         order = order ^ (rng.integers(2, size=1 << (bits - bit - 1))[index >> (bit + 1)] << bit)
     return sobol(dim, 1 << (bits + (copies - 1).bit_length()), seed + 1).reshape(1 << bits, -1, dim)[order, :copies]
 

@@ -19,7 +19,8 @@ from scipy.spatial import cKDTree
 _MOST_EDGES = 1 << 28
 _EDGES_AT_ONCE = 1 << 20  # SciPy returns 16 bytes for each edge, so it is asked for so many at a time.
 _DEVIATIONS = 7  # The spare slots, in standard deviations of the number of edges.
-_CLUSTER = 48  # There is also room for so many nodes in one spot, as a rare cluster makes that number far from normal.
+# A rare cluster makes the number of edges far from normal, so there is also room for a clique of so many nodes.
+_CLUSTER = 48
 
 
 @jax.tree_util.register_static
@@ -32,11 +33,13 @@ class PairChance(NamedTuple):
 
     def slots(self, n: int) -> int:
         """Room for the edges of n nodes. Their share of all pairs is a U-statistic, with Hoeffding's variance."""
+        # Two variances add up: that of the cloud's own share, and that of `mean`, which comes from a sample too.
         variance = sum(4 * self.variance / size + 2 * self.mean / size**2 for size in (n, self.samples))
         return min(math.ceil(n**2 * (self.mean + _DEVIATIONS * variance**0.5)) + _CLUSTER**2, n * (n - 1))
 
 
 def pair_chance(points: np.ndarray, radius: float) -> PairChance:
+    """Estimate the chance from these points. If no two are that near, it is taken as if one pair were."""
     points = np.nan_to_num(points)
     chances = (cKDTree(points).query_ball_point(points, radius, return_length=True) - 1) / (len(points) - 1)
     return PairChance(max(float(chances.mean()), 2 / len(points) ** 2), float(chances.var()), len(points))
@@ -44,7 +47,7 @@ def pair_chance(points: np.ndarray, radius: float) -> PairChance:
 
 def nearest_edges(points: Array, k: int) -> tuple[Array, Array]:
     """The senders and receivers of the edges to each point from the k nearest others."""
-    if not k:  # A list of edges is never empty, so it gets an unused slot.
+    if not k:  # A list of edges is never empty, so it gets an unused slot, whose receiver is the number of points.
         return jnp.zeros(1, "int32"), jnp.full(1, len(points), "int32")
     _check_size(len(points) * k)
     senders = _on_host(functools.partial(_nearest, k), (len(points) * k,), points)
@@ -55,6 +58,7 @@ def edges_within(points: Array, radius: float, slots: int) -> tuple[Array, Array
     """The senders and receivers of the edges between points within `radius`, and whether `slots` sufficed."""
     _check_size(slots)
     pairs = _on_host(functools.partial(_pairs, radius, slots // 2), (slots // 2, 2), points)
+    # Each pair gives an edge in both directions. An unused slot keeps its receiver out of range, and gets the sender 0.
     return (pairs % len(points)).ravel(), pairs[:, ::-1].ravel(), pairs[0, 0] >= 0
 
 
@@ -73,14 +77,15 @@ def _nearest(k: int, points: Array) -> np.ndarray:
     # In the tree's own order, successive searches find their cells in the cache.
     for nodes in np.array_split(tree.indices, -(-senders.size // _EDGES_AT_ONCE)):
         found = np.atleast_2d(tree.query(tree.data[nodes], k + 1)[1])
+        # Of the k + 1 found, a node drops itself. Among points that coincide it may be missing, and drops the last.
         dropped = found == nodes[:, None]
-        dropped[:, -1] |= ~dropped.any(1)  # Among points that coincide, a node need not find itself.
+        dropped[:, -1] |= ~dropped.any(1)
         senders[nodes] = found[~dropped].reshape(-1, k)
     return senders.ravel()
 
 
 def _pairs(radius: float, slots: int, points: Array) -> np.ndarray:
-    """An unused slot holds the number of points. If there are too few slots, all hold -1."""
+    """Each pair within `radius`, once. An unused slot holds the number of points; with too few slots, all hold -1."""
     found = cKDTree(np.asarray(points), balanced_tree=False).query_pairs(radius, output_type="ndarray")
     if len(found) > slots:
         return np.full((slots, 2), -1, "int32")

@@ -1,7 +1,10 @@
 """Draw Bernoulli edges without visiting every pair.
 
 Each pair is a candidate with one probability, the largest that any pair has. The gaps between candidates are then
-geometric, so the pairs between them cost nothing. A candidate becomes an edge with the rest of its own probability.
+geometric, so the pairs between them cost nothing. A candidate becomes an edge with probability W / (the largest W).
+
+The pairs are laid out in a table. With the nodes on a circle, row i holds the pairs of node i with the next n // 2
+nodes. A strip is a run of rows that is drawn at once, and a place is the number of a pair within its strip.
 """
 
 import math
@@ -53,11 +56,10 @@ def draw_sparse(
 ) -> SparseGraph:
     """Join each pair with probability sparsity · kernel, which is at most `largest_chance`.
 
-    That bound sets only the length of the list. Should the edges not fit, every weight is NaN. The edges
-    depend on the number of latents, so none may be padding: `count` is None, or that number.
+    That bound sets only the length of the list of edges. Should they not fit, every weight is NaN. `count` is a graph's
+    number of real nodes. The draw depends on `len(latents)`, so no latent may be padding: `count` is that, or None.
     """
     size = len(latents)
-    # Row i holds the pairs of node i with the next `half` nodes around a circle. Rows are drawn in strips.
     half = size // 2
     strips = -(-size // min(_STRIP_ROWS, _STRIP_PAIRS // half))
     rows = -(-size // strips)
@@ -79,15 +81,17 @@ def draw_sparse(
         places, found = _candidates(uniform[:, 0], chance, rows * half)
         first, step = index * rows + places // half, 1 + places % half
         second = (first + step) % size
-        # Opposite nodes of an even circle meet in two rows.
+        # Opposite nodes of an even circle meet in two rows, of which only the first counts.
         exists = found & (first < size) & ((2 * step < size) | (first < half))
         with jax.default_matmul_precision("highest"):
             chances = jax.vmap(lambda x, y: jnp.asarray(kernel(x, y), points.dtype))(points[first], points[second])
         joined = exists & (uniform[:, 1] * ceiling <= chances)
+        # If even the last slot holds a candidate, there may be more that had no room.
         failed = found[-1] | jnp.isnan(ceiling) | (exists & jnp.isnan(chances)).any()
         return jnp.where(joined[:, None], jnp.stack([first, second], 1), size), failed
 
     pairs, failed = lax.map(strip, jnp.arange(strips, dtype="int32"))
+    # Each pair gives an edge in both directions. An unused slot keeps its receiver out of range, and gets the sender 0.
     senders, receivers = (pairs % size).ravel(), pairs[..., ::-1].ravel()
     if self_loops:
         senders, receivers = (jnp.append(ends, jnp.arange(size, dtype="int32")) for ends in (senders, receivers))
@@ -105,6 +109,7 @@ def _slots(pairs: int, chance: float) -> int:
 
 def _candidates(uniform: Array, chance: Array, pairs: int) -> tuple[Array, Array]:
     """The places of the successes among `pairs` trials, and which entries hold one."""
+    # This inverts the geometric law. In float32 a uniform number may have been rounded to 1, and is kept below it.
     waits = jnp.log1p(-jnp.minimum(uniform, 1 - 2.0**-24)) / jnp.log1p(-chance)
     ends = jnp.cumsum(jnp.minimum(waits, 2.0**30).astype("uint32") + 1, dtype="uint32")
     beyond = ends > pairs  # Past the first such entry, the sum may wrap around.

@@ -1,4 +1,8 @@
-"""The layers of a converted network. Each evaluates one round of a plan, through an ordinary `Neighborhood`."""
+"""The layers of a converted network. Each evaluates one round of a plan, through an ordinary `Neighborhood`.
+
+Here a program is the list of instructions recorded from PyTorch, and an `int` such as `index`, `root` or `message` is
+the place of an instruction in it. The features at a depth hold the values `plan.columns[depth]` side by side.
+"""
 
 import functools
 import math
@@ -32,7 +36,7 @@ from jgnnlimit._reductions.tiles import divide
 class ConvertedNetwork(MPGNN):
     """Holds each weight once, under its name in PyTorch, so those that several layers use stay tied.
 
-    A module that reads positions has one plan for each of their dimensions that it runs on.
+    A module that reads positions may accept them in several dimensions, such as 2 and 3, and has one plan for each.
     """
 
     def __init__(self, plans: Sequence[Plan], weights: Mapping[str, nnx.Variable]) -> None:
@@ -77,7 +81,7 @@ class ConvertedLayer(Layer):
 
     def _plan_for(self, neighbors: Neighborhood) -> Plan:
         dims = [plan.width_of(POS) for plan in self.plans]
-        dim = dims[0] and neighbors.latents.shape[1]
+        dim = dims[0] and neighbors.latents.shape[1]  # None if the module reads no positions.
         if dim not in dims:
             raise ValueError(
                 f"the module was converted for positions of dimension {' or '.join(map(str, dims))}, got {dim}; if it "
@@ -113,7 +117,10 @@ class _Rows:
 
 
 class _Reduction:
-    """One "reduce" instruction, among nodes that hold the features of `depth`."""
+    """One "reduce" instruction, among nodes that hold the features of `depth`. `Instruction` lists the kinds.
+
+    With `loops_apart`, the loops that the module has added stay out of `neighbors`, and their messages are added after.
+    """
 
     def __init__(self, rows: _Rows, depth: int, index: int, neighbors: Neighborhood) -> None:
         self.rows, self.depth, self.index, self.program = rows, depth, index, rows.plan.program
@@ -124,8 +131,8 @@ class _Reduction:
         if self.kind == "max" and "is_loop" not in edge_operations(self.program, operands):
             self.loops_apart = False  # A maximum does not notice that a loop is repeated.
         self.weighted = "edge_weight" in edge_operations(self.program, operands)
-        self.given = neighbors.reversed() if self.edges.at == "source" else neighbors
-        self.neighbors = self._as_in_pyg(self.given)
+        self.without_view = neighbors.reversed() if self.edges.at == "source" else neighbors
+        self.neighbors = self._as_in_pyg(self.without_view)
 
     def _as_in_pyg(self, neighbors: Neighborhood) -> Neighborhood:
         """The view of the edges that matches PyG's.
@@ -158,7 +165,8 @@ class _Reduction:
         """A softmax-weighted mean: by `Neighborhood.attend` if that fits, and otherwise in two passes over edges."""
         neighbors, logits, message = self.neighbors, self._on_edge(self.detail), self._on_edge(self.message)
         heads, shape = self.program[self.detail].shape, self.program[self.message].shape
-        # `attend` takes messages of the sender alone, in which each head weighs one run of the channels.
+        # `attend` takes messages of the sender alone, in which each head weighs one run of adjacent channels. That
+        # holds if the logits vary only along the message's leading `axes`, as (1, heads, 1) does in (1, heads, width).
         axes = max((axis + 1 for axis, length in enumerate(heads) if length > 1), default=0)
         in_runs = axes == 0 or (len(heads) == len(shape) and heads[:axes] == shape[:axes])
         if in_runs and is_of_sender(self.program, self.message, self.edges) and not self.loops_apart:
@@ -168,8 +176,10 @@ class _Reduction:
             return jnp.broadcast_to(values.reshape(heads), shape).ravel()
 
         def terms(own: tuple[Array, Array], *edge: Array, is_loop: bool = False) -> Array:
-            powers = exp_below(logits(own[0], *edge, is_loop=is_loop), own[1])
-            return jnp.concatenate([for_each_channel(powers) * message(own[0], *edge, is_loop=is_loop), powers])
+            """One edge's terms of the softmax's numerator and denominator, side by side."""
+            receiver, largest_logit = own
+            powers = exp_below(logits(receiver, *edge, is_loop=is_loop), largest_logit)
+            return jnp.concatenate([for_each_channel(powers) * message(receiver, *edge, is_loop=is_loop), powers])
 
         largest = jax.lax.stop_gradient(self._over_edges("largest", logits, neighbors.own))
         weighted_sum, total = jnp.split(
@@ -203,7 +213,8 @@ class _Reduction:
         if not self.edges.missing_loops:
             return self.edges.extra_loops
         # A node lacks a loop if adding one of weight 1 raises its degree.
-        return self.edges.extra_loops + jnp.clip(self.given.with_unit_loops().sum(_one) - self.given.sum(_one), 0, 1)
+        gain = self.without_view.with_unit_loops().sum(_one) - self.without_view.sum(_one)
+        return self.edges.extra_loops + jnp.clip(gain, 0, 1)
 
     def _on_own_loop(self, fn: Callable[..., Array], own: Any) -> Array:
         features = self.neighbors.own

@@ -47,8 +47,8 @@ class CheckedCSV(Generic[RowType]):
         self._columns = (*row_type._fields, "check")
         self._key_length = self._columns.index("repeat") + 1
         self._types = list(row_type.__annotations__.values())
-        self._first_number = self._types.count(str)
-        self._added_columns: list[str] = []
+        self._name_count = self._types.count(str)  # 0 or 1.
+        self._added_columns: list[str] = []  # Those that other programs have added.
         self._added_cells: dict[Key, list[str]] = {}
         self._destination = path if jax.process_index() == 0 else None  # Every process reads, and the first writes.
         self._has_written = False
@@ -81,7 +81,7 @@ class CheckedCSV(Generic[RowType]):
         self._has_written = True
 
     def _cells(self, row: RowType) -> list[object]:
-        names, numbers = row[: self._first_number], row[self._first_number :]
+        names, numbers = row[: self._name_count], row[self._name_count :]
         added = self._added_cells.get(row[: self._key_length], [])
         blanks = [""] * (len(self._added_columns) - len(added))
         return [*map(as_text, names), *numbers, _checksum(numbers), *added, *blanks]
@@ -106,7 +106,7 @@ class CheckedCSV(Generic[RowType]):
                 raise ValueError(f"{path}, line {number}, {cause}; delete the line to compute it again") from None
             key = row[: self._key_length]
             # The checksum leaves out the name, so an edited name shows only when two rows then disagree.
-            if self._first_number and key in self.rows and _checksum(self.rows[key][1:]) != _checksum(row[1:]):
+            if self._name_count and key in self.rows and _checksum(self.rows[key][1:]) != _checksum(row[1:]):
                 raise ValueError(
                     f"{path}, line {number}, gives {key[0]!r} a second value for n = {key[1]}, repeat {key[2]}; delete "
                     "both lines to compute it again"
@@ -116,9 +116,10 @@ class CheckedCSV(Generic[RowType]):
                 self._added_cells[key] = [cell for position, cell in enumerate(cells) if position not in own]
 
     def _parse(self, cells: list[str]) -> RowType:
-        first = self._first_number
-        names = [" ".join(cell.split()).removeprefix("'") for cell in cells[:first]]
-        *numbers, check = map(_number, cells[first:], self._columns[first:])
+        count = self._name_count
+        # This undoes the quote of `as_text`, and any white space that another program has added.
+        names = [" ".join(cell.split()).removeprefix("'") for cell in cells[:count]]
+        *numbers, check = map(_number, cells[count:], self._columns[count:])
         checked = _matching(numbers, check)
         if checked is None or not all(names):
             raise ValueError("was edited or rounded")
@@ -133,6 +134,7 @@ def _positions(columns: Sequence[str], header: list[str], path: Path) -> list[in
     if not missing and not repeated:
         return [names.index(name) for name in columns]
     line = ",".join(names)
+    # Every such file has the column "repeat", so a mark that splits off that word is the file's separator.
     separators = [called for mark, called in _SEPARATORS.items() if "repeat" in line.replace('"', "").split(mark)]
     if not missing:
         cause = f"has the column {repeated[0]!r} twice; rename or delete the copy"

@@ -41,7 +41,8 @@ from jgnnlimit.theory._size_search.trials import Target
 _LARGEST = 10**100
 # Under Bernoulli edges n enters float32, so the search stops here.
 _LARGEST_PREDICTED = 1e30
-# Outliers are taken to set the MAE if the size is this factor above the one that so many typical nodes give.
+# A graph of _TYPICAL_NODES nodes is too small to hold outliers. They are taken to set the MAE if the size found is
+# _OUTLIER_FACTOR times above the size that is extrapolated from that graph.
 _TYPICAL_NODES = 32
 _OUTLIER_FACTOR = 1.5
 _OUTLIERS = (
@@ -86,8 +87,8 @@ def required_size(
     | "simulation" | every network and model | `seconds=60`, `largest=2**20`, `progress=True` |
     | "bound" | weighted graphs, with a proof; far larger | `constants` and `retention`, as in `mae_bound` |
 
-    A simulation draws graphs of at most `largest` nodes, until the answer is sharp or about `seconds` have passed. Only
-    in the first case is it a function of `key` alone. It warns if it had to extrapolate, and refines the limit if
+    A simulation draws graphs of at most `largest` nodes, until the answer is sharp or about `seconds` have passed. If
+    the time runs out, the same `key` may give another answer. It warns if it had to extrapolate, and refines a limit
     that is too coarse. An `agreement`, a `local_limit` and `NeighborSampling` have no prediction, and are always
     simulated. For the last, the size is a fan-out.
 
@@ -144,7 +145,7 @@ def required_size(
     key, shown = jax.random.key(0) if key is None else _checks.one_key(key), options.get("progress", True)
     if method == "simulation":
         return simulated_size(lim, target, key, options.get("seconds", 60), options.get("largest", 1 << 20), shown)
-    draws = options.get("draws", max(1000, math.ceil(20 / rho)))
+    draws = options.get("draws", max(1000, math.ceil(20 / rho)))  # At least 20 draws then lie beyond the quantile.
     with progress_bar(None, shown=shown) as advance:
         n = _predicted_size(check_predictable(lim, readout), target, key, draws, options.get("rule"), advance)
     return Size(n, basis="predicted")
@@ -157,10 +158,10 @@ def _predicted_size(
     x, noise = lim.traced_model.draw_nodes(key, 64)
     if lim.notes and np.isinf(lim.error(x, noise)):
         raise cannot_tell(lim)
-    floor = 8 * rounding(lim(x, noise))
+    floor = 8 * rounding(lim(x, noise))  # A value of √n MAE below this cannot be told from rounding.
 
-    def at(n: int) -> tuple[float, Prediction]:
-        """The quantile of the error, and what it comes from."""
+    def quantile_at(n: int) -> tuple[float, Prediction]:
+        """The 1 - rho quantile of the error on n nodes, and the prediction that it comes from."""
         advance(1, f"predicting at n = {n}")
         prediction = predict(lim, key, n, draws=draws, rule=rule, readout=readout)
         quantile = float(np.quantile(prediction.errors, 1 - rho))
@@ -175,11 +176,11 @@ def _predicted_size(
             )
         return quantile, prediction
 
-    # On a support without an edge, the worst node may be an outlier. A mean over the nodes does not feel it.
+    # If P is unbounded, or known only from samples, the worst node may be an outlier. Pooling leaves no worst node.
     unbounded = has_tails(lim.model.distribution) or cube_dim(lim.model.distribution) is None
     may_be_outlier = unbounded and readout is None and lim.program.outputs[-1] in lim.program.per_node
     if lim.model.edges is not None:
-        n = _size_for_bernoulli(at, epsilon, lim.model.smallest_size())
+        n = _size_for_bernoulli(quantile_at, epsilon, lim.model.smallest_size())
         if may_be_outlier:
             warnings.warn(_OUTLIERS, stacklevel=3)
         if readout is None and not _outgrows_logarithm(lim.model, n):
@@ -192,35 +193,36 @@ def _predicted_size(
 
     def size_from(n: int) -> int:
         """The size that suffices if the error falls like 1 / √n from its value at this n."""
-        return max(math.ceil(n * (at(n)[0] / epsilon) ** 2), 2)
+        return max(math.ceil(n * (quantile_at(n)[0] / epsilon) ** 2), 2)
 
-    # √n MAE changes slowly with n, so one correction settles it.
+    # √n MAE changes slowly with n, so a second prediction, at the size that the first one gives, settles it.
     least = _well_connected(lim, x, rho)
-    n = max(size_from(max(min(size_from(max(least, 512)), 1 << 20), least)), least)
+    first_guess = min(size_from(max(least, 512)), 1 << 20)
+    n = max(size_from(max(first_guess, least)), least)
     # If typical nodes set the MAE, the constant in front of 1 / √n is about the same in a graph that holds only those.
     if may_be_outlier and size_from(max(n, 512)) > _OUTLIER_FACTOR * size_from(_TYPICAL_NODES):
         warnings.warn(_OUTLIERS, stacklevel=3)
     return n
 
 
-def _size_for_bernoulli(at: Callable[[int], tuple[float, Prediction]], epsilon: float, smallest: int) -> int:
+def _size_for_bernoulli(quantile_at: Callable[[int], tuple[float, Prediction]], epsilon: float, smallest: int) -> int:
     """The size at which the quantile is at most epsilon, and all nodes expect enough neighbours for the prediction.
 
     Both conditions are solved by secants in ln n, as the sparsity may fall with n in any way.
     """
-    n, before = max(4096.0, smallest), None
-    slopes = np.array([-1.0, -1.0])
+    n, before = max(4096.0, smallest), None  # `before` holds the previous n and its shortfall.
+    slopes = np.array([-1.0, -1.0])  # The slopes of the shortfall in ln n. These are the ones of a constant sparsity.
     for _ in range(12):
-        quantile, prediction = at(math.ceil(n))
+        quantile, prediction = quantile_at(math.ceil(n))
         degree = math.inf if prediction.least_degree is None else float(prediction.least_degree)
         # For each of the two conditions, the logarithm of the factor by which n is too small at a constant sparsity.
-        short = np.array([2 * math.log(quantile / epsilon), math.log(LEAST_DEGREE / min(degree, 1e30))])
-        if before is not None:
-            slopes = np.clip((short - before[1]) / math.log(n / before[0]), -4, -0.05)
-        steps = -short / slopes
-        before, n = (n, short), max(n * math.exp(min(steps.max(), 12)), smallest)
+        shortfall = np.array([2 * math.log(quantile / epsilon), math.log(LEAST_DEGREE / min(degree, 1e30))])
+        if before is not None:  # The clip keeps a noisy secant from stalling the search or turning it round.
+            slopes = np.clip((shortfall - before[1]) / math.log(n / before[0]), -4, -0.05)
+        steps = -shortfall / slopes
+        before, n = (n, shortfall), max(n * math.exp(min(steps.max(), 12)), smallest)
         if abs(math.log(n / before[0])) < 0.1:
-            if steps[1] > steps[0] and n > smallest:
+            if steps[1] > steps[0] and n > smallest:  # The degree sets the size, and the error does not.
                 warnings.warn(
                     f"the prediction holds only from n = {math.ceil(n)}, where all nodes expect {LEAST_DEGREE} "
                     f"neighbours, and fewer nodes may do; {SIMULATE}",
@@ -243,10 +245,13 @@ def _outgrows_logarithm(model: RandomGraphModel, n: int) -> bool:
 
 
 def _well_connected(lim: ModelLimit, x: Array, rho: float) -> int:
-    """The size from which all nodes have neighbours of real weight, as the central limit theorem needs."""
+    """The size from which every node has ln(n / rho) neighbours in effect, as the central limit theorem needs.
+
+    The nodes looked at are the sample `x`, and the rule's points of least mass, which tend to be the worst connected.
+    """
     nodes = lim.methods["mean"].points(lim.traced_model)
     points, masses = nodes.latents, nodes.latent_masses()
-    if not has_tails(lim.model.distribution):  # A rule reaches further into those than any graph does.
+    if not has_tails(lim.model.distribution):  # A rule reaches further into a tail than any graph does.
         lightest = jnp.argsort(jnp.where(masses > 0, masses, 2))[: min(int((masses > 0).sum()), 64)]
         x = jnp.concatenate([x, points[lightest]])
     weights = np.asarray(gram(lim.traced_model.kernel, points, x), float)
