@@ -11,8 +11,9 @@ import itertools
 import os
 import re
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU.
 
@@ -98,58 +99,75 @@ def pyg(case, x, m):
     return out / scatter(w, edges[1])[:, None] if case.layer == "normalized" else out
 
 
-def timed(run):
-    """The first call's extra time, which is compilation, and the median of the next calls."""
-    times = []
-    while len(times) < 2 or (len(times) < 8 and sum(times[1:]) < 3):
+class Contender(NamedTuple):
+    run: Callable
+    values: np.ndarray
+    compile_seconds: float
+    size: int  # The bytes that a call needs.
+
+
+def seconds(run):
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+def median_times(runs):
+    """The runs take turns of at least 0.1 s, so that a busy spell of the machine slows them alike."""
+    times = {name: [] for name in runs}
+    for _, (name, run) in itertools.product(range(10), runs.items()):
         start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    return max(times[0] - np.median(times[1:]), 0), np.median(times[1:])
+        while sum(times[name]) < 3 and time.perf_counter() - start < 0.1:
+            times[name].append(seconds(run))
+    return {name: np.median(values) for name, values in times.items()}
 
 
-def measure_jax(function, case, x, m):
+def prepare_jax(function, case, x, m):
     forward = functools.partial(function, case)
     program = jax.value_and_grad(lambda x, m: jnp.sum(forward(x, m) ** 2), 1) if case.gradient else forward
-    x, m, start = jnp.asarray(x), jnp.asarray(m), time.perf_counter()
+    start = time.perf_counter()
     compiled = jax.jit(program).lower(x, m).compile()
-    compile_time = time.perf_counter() - start
-    seconds = timed(lambda: jax.block_until_ready(compiled(x, m)))[1]
+    compile_seconds, size = time.perf_counter() - start, compiled.memory_analysis().temp_size_in_bytes
     if function is ours:
         forward = functools.partial(forward, loops=True)
     checked = jax.grad(lambda x, m: jnp.sum(forward(x, m) ** 2), 1) if case.gradient else forward
-    return np.asarray(jax.jit(checked)(x, m)), seconds, compile_time, compiled.memory_analysis().temp_size_in_bytes
+    values = np.asarray(jax.jit(checked)(x, m))
+    return Contender(lambda: jax.block_until_ready(compiled(x, m)), values, compile_seconds, size)
 
 
 def resident(field):
     return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def measure_torch(function, case, x, m):
-    x, m = torch.tensor(x, device=DEVICE), torch.tensor(m, device=DEVICE, requires_grad=case.gradient)
+def prepare_torch(function, case, x, m):
+    x, m = (torch.tensor(np.asarray(array), device=DEVICE) for array in (x, m))
+    m.requires_grad_(case.gradient)
 
     def run():
         out = function(case, x, m)
-        return (torch.autograd.grad((out**2).sum(), m)[0] if case.gradient else out).cpu().numpy()
+        out = torch.autograd.grad((out**2).sum(), m)[0] if case.gradient else out
+        if DEVICE == "cuda":
+            torch.cuda.synchronize()
+        return out
 
-    compile_time, seconds = timed(run)
+    compile_seconds = max(seconds(run) - seconds(run), 0)
     if DEVICE == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-        return run(), seconds, compile_time, torch.cuda.max_memory_allocated()
+        return Contender(run, run().cpu().numpy(), compile_seconds, torch.cuda.max_memory_allocated())
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak of the resident set.
     before = resident("VmRSS")
-    return run(), seconds, compile_time, resident("VmHWM") - before
+    return Contender(run, run().numpy(), compile_seconds, resident("VmHWM") - before)
 
 
 def contenders(case, memory):
-    yield "jgnnlimit", measure_jax, ours
+    yield "jgnnlimit", prepare_jax, ours
     if case.graph != "dense":
-        yield "keops", measure_torch, keops
+        yield "keops", prepare_torch, keops
     if 4 * case.n**2 * (case.h * 2 + 4 if case.layer == "max" and case.gradient else 6) < memory:
-        yield "dense jax", measure_jax, dense_jax
+        yield "dense jax", prepare_jax, dense_jax
     if 4 * case.n**2 * (case.h * (5 if case.gradient else 3) + 12) < memory:
-        yield "pyg", measure_torch, pyg
+        yield "pyg", prepare_torch, pyg
 
 
 def main(
@@ -175,17 +193,19 @@ def main(
         for case in itertools.starmap(Case, itertools.product(layers, graphs, sizes, widths, gradients)):
             x, m = rng.random((case.n, 3), "float32"), rng.standard_normal((case.n, case.h), "float32")
             if case.graph == "dense":
-                x = np.asarray(jg.LatentGraph(jg.GaussianKernel(), x).to_dense().weights)
-            results = {name: measure(f, case, x, m) for name, measure, f in contenders(case, gigabytes * 1e9)}
-            reference, own_time, own_compile, own_bytes = results["jgnnlimit"]
+                x = jg.LatentGraph(jg.GaussianKernel(), x).to_dense().weights
+            x, m = jnp.asarray(x), jnp.asarray(m)  # One copy for all, as the speed of reading varies between copies.
+            results = {name: prepare(f, case, x, m) for name, prepare, f in contenders(case, gigabytes * 1e9)}
+            times = median_times({name: contender.run for name, contender in results.items()})
+            (_, reference, own_compile, own_bytes), own_time = results["jgnnlimit"], times["jgnnlimit"]
             line = f"{case}: {own_time * 1e3:.3g} ms, {own_bytes / 1e6:.0f} MB, compiled in {own_compile:.1f} s"
-            for name, (values, seconds, compile_time, size) in results.items():
+            for name, (_, values, compile_time, size) in results.items():
                 # A near-tie in a max moves one entry of a gradient, so those are compared in the mean.
                 gap = (np.mean if case.gradient else np.max)(np.abs(values - reference)) / np.abs(reference).max()
                 if not gap < 1e-3:
                     raise SystemExit(f"{name} disagrees on {case}: relative difference {gap:.2g}")
-                table.writerow([*dataclasses.astuple(case), name, seconds, compile_time, size / 1e6, gap])
-                line += f"; {seconds / own_time:.3g} x {name}" * (name != "jgnnlimit")
+                table.writerow([*dataclasses.astuple(case), name, times[name], compile_time, size / 1e6, gap])
+                line += f"; {times[name] / own_time:.3g} x {name}" * (name != "jgnnlimit")
             print(line, flush=True)
 
 

@@ -103,7 +103,7 @@ class DenseEdges(Edges):
         return with_derivative_of(fixed._sums_less_loops(constants), in_weights + in_messages)
 
     def _tiled_sums(self, targets: PyTree, messages: Array) -> Array:
-        return self._on_rows(lambda weights, presence: (weights * presence) @ messages, targets)
+        return self._on_rows(lambda weights, presence: _product(weights * presence, messages), targets)
 
     def _sums_less_loops(self, messages: Array) -> Array:
         """One product with the whole matrix, less the diagonal's part. Rows in which that loses digits are redone."""
@@ -118,7 +118,7 @@ class DenseEdges(Edges):
             return self.sums(messages) / (len(self.masses) - self.skip_self)
 
         def tile(weights: Array, presence: Array) -> Array:
-            return divide((weights * presence) @ messages, presence.sum(1, weights.dtype, keepdims=True))
+            return divide(_product(weights * presence, messages), presence.sum(1, weights.dtype, keepdims=True))
 
         return self._on_rows(tile, self.targets)
 
@@ -146,10 +146,14 @@ class DenseEdges(Edges):
 
 
 def _product(weights: Array, messages: Array) -> Array:
-    """A product on a CPU is fastest for widths in multiples of 16, so the extra channel of a ratio goes by itself."""
-    if messages.shape[1] % 16 != 1 or messages.shape[1] == 1:
-        return weights @ messages
-    return jnp.hstack([weights @ messages[:, :-1], weights @ messages[:, -1:]])
+    """`weights @ messages`, in the forms that are fastest on a CPU."""
+    # Widths in multiples of 16 are fastest, so the extra channel of a ratio goes by itself.
+    has_extra_channel = messages.shape[1] % 16 == 1 and messages.shape[1] > 1
+    parts = [messages[:, :-1], messages[:, -1:]] if has_extra_channel else [messages]
+    value = jnp.hstack([weights @ part for part in parts])
+    # The backward pass of this form transposes the messages and not the weights. The barriers keep XLA from undoing it.
+    transposed = lax.optimization_barrier(jnp.einsum("hj,ij->hi", lax.optimization_barrier(messages.T), weights))
+    return with_derivative_of(value, transposed.T)
 
 
 def _near_diagonal(weights: Array, messages: Array) -> tuple[Array, Array]:
