@@ -12,7 +12,7 @@ from torch_geometric import nn as pyg
 from torch_geometric.data import Batch, Data
 
 INPUTS = "x", "edge_index", "edge_weight", "edge_attr", "batch", "pos", "adj_t"
-LARGE = 128  # From this many nodes on, an example is a ring.
+LARGE = 128  # From this many nodes on, an example is a ring with two edges from each node, to keep it sparse.
 
 
 class Widths(NamedTuple):
@@ -38,12 +38,13 @@ def example(nodes: int, widths: Widths) -> Example:
     rng = np.random.default_rng(nodes)
     if nodes < LARGE:
         adjacency = rng.random((nodes, nodes)) < 0.3
-        np.fill_diagonal(adjacency, np.arange(nodes) < 3)
-        adjacency[0], adjacency[:, 0], adjacency[1, -1], adjacency[-1, 2] = False, False, True, True
+        np.fill_diagonal(adjacency, np.isin(np.arange(nodes), (1, 2)))
+        adjacency[0] = adjacency[:, 0] = False
+        adjacency[1, -1] = adjacency[-1, 2] = True  # PyG may take the number of nodes from the largest index in a row.
         edges = np.argwhere(adjacency).T
     else:
-        ring = np.arange(1, nodes)
-        edges = np.stack([np.r_[1, 2, ring, ring], np.r_[1, 2, np.roll(ring, 1), np.roll(ring, 2)]])
+        loops, ring = [1, 2], np.arange(1, nodes)
+        edges = np.stack([np.r_[loops, ring, ring], np.r_[loops, np.roll(ring, 1), np.roll(ring, 2)]])
     x, weights = rng.normal(size=(nodes, widths.x)), rng.uniform(0.2, 1, edges.shape[1])
     edge_attr = np.multiply.outer(weights, np.ones(widths.edge_attr))
     return Example(x, rng.random((nodes, widths.pos)), edges, weights, edge_attr)
@@ -74,7 +75,7 @@ class Call:
         return list(self.passed.values())
 
     def passing(self, parameter: str, name: str | None) -> "Call":
-        """The same call with the input `name` given to this parameter, or with None, without that parameter."""
+        """The same call, but this parameter gets the input `name`. If `name` is None, the parameter is left out."""
         passed = {**self.passed, parameter: name}
         return dataclasses.replace(self, passed={key: value for key, value in passed.items() if value is not None})
 
@@ -114,8 +115,9 @@ def named_call(module: torch.nn.Module, inputs: Sequence[str]) -> Call:
     call = signature_of(module)
     parameters = [*call.required, *call.optional]
     for place, given in enumerate(inputs):
-        is_own_name = given in parameters[:2] and given not in INPUTS
-        name = INPUTS[parameters.index(given)] if is_own_name else given
+        # The user may write "x" and "edge_index" under the names of the first two parameters, such as "h".
+        is_alias = given in parameters[:2] and given not in INPUTS
+        name = INPUTS[parameters.index(given)] if is_alias else given
         if name not in INPUTS:
             raise ValueError(f"inputs may hold {', '.join(INPUTS)}, got {given!r}")
         at_place = parameters[place] if place < len(parameters) else None
@@ -136,13 +138,14 @@ def named_call(module: torch.nn.Module, inputs: Sequence[str]) -> Call:
 def likely_calls(module: torch.nn.Module, has_edge_attr: bool) -> list[Call]:
     """What to try without `inputs`: the required arguments and `edge_weight`, and if that fails, `pos` or `adj_t`."""
     call = signature_of(module)
-    unnamed = [name for name in ("x", "edge_index", "edge_attr")[: 2 + has_edge_attr] if name not in call.required]
+    positional = ["x", "edge_index", "edge_attr"] if has_edge_attr else ["x", "edge_index"]
+    unplaced = [name for name in positional if name not in call.required]  # These go to parameters of other names.
     for place, parameter in enumerate(call.required):
-        holds_features = place == 0 and parameter == "pos" and "x" in unnamed and "x" not in call.optional
+        holds_features = place == 0 and parameter == "pos" and "x" in unplaced and "x" not in call.optional
         if parameter in INPUTS and not (holds_features or parameter == "adj_t"):
             call = call.passing(parameter, parameter)
-        elif unnamed:
-            call = call.passing(parameter, unnamed.pop(0))
+        elif unplaced:
+            call = call.passing(parameter, unplaced.pop(0))
         else:
             raise ValueError(
                 f"cannot tell what the argument {parameter} of forward is. Say so in inputs=, from "

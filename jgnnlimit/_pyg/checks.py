@@ -19,8 +19,8 @@ def check_equal(net: MPGNN, recording: Recording) -> Example:
     invocation, graph = recording.invocation, _with_edge_attr(recording.invocation, example(_NODES, recording.widths))
     # A logarithm of a negative feature or the direction of a loop gives NaN, so such a module gets neither.
     if not np.isfinite(expected := invocation.run(graph)).all():
-        edges = graph.edge_index[0] != graph.edge_index[1]
-        kept = graph.edge_index[:, edges], graph.edge_weight[edges], graph.edge_attr[edges]
+        is_no_loop = graph.edge_index[0] != graph.edge_index[1]
+        kept = graph.edge_index[:, is_no_loop], graph.edge_weight[is_no_loop], graph.edge_attr[is_no_loop]
         graph = Example(np.abs(graph.x), graph.pos, *kept)
         expected = invocation.run(graph)
     if not np.isfinite(expected).all():
@@ -73,14 +73,13 @@ def _other_calls(invocation: Invocation, graph: Example) -> Iterator[str]:
     def advice(other: Call) -> str:
         return f"If that is how you call it, give from_pyg inputs={other.inputs}; if not, inputs={call.inputs}"
 
-    # PyG's own layers name their arguments. In a user's, another name may stand for the weights or the batch.
-    is_own = not type(invocation.module).forward.__module__.startswith("torch_geometric")
+    # PyG's own layers use the names in INPUTS. In a user's, another name may stand for the weights or the batch.
+    is_from_pyg = type(invocation.module).forward.__module__.startswith("torch_geometric")
+    guesses = [] if is_from_pyg else ["edge_weight", "batch"]
     for parameter in (parameter for parameter in call.optional if parameter not in (*call.passed, "adj_t")):
-        names = [parameter] if parameter in INPUTS else ["edge_weight", "batch"] * is_own
-        others = [call.passing(parameter, name) for name in names]
-        if changed := [
-            other for other in others if any(differs(other, each) for each in _variants(invocation, parameter, graph))
-        ]:
+        names = [parameter] if parameter in INPUTS else guesses
+        others, graphs = [call.passing(parameter, name) for name in names], _variants(invocation, parameter, graph)
+        if changed := [other for other in others if any(differs(other, each) for each in graphs)]:
             yield f"forward gives another result if it is passed {parameter}, which it was not. {advice(changed[0])}"
     if "edge_weight" in call.passed and "edge_weight" in call.optional:
         other, unweighted = call.passing("edge_weight", None), graph._replace(edge_weight=1 + 0 * graph.edge_weight)

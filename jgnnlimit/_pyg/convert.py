@@ -89,7 +89,7 @@ def from_pyg(
 
 
 def _as_leaf(function: Callable[[Array, Array], Array]) -> Callable[[Array, Array], Array]:
-    """A plain function, which JAX cannot take for a pytree among an instruction's arguments."""
+    """Wrap a callable that may be a pytree, so that it stays one leaf among an instruction's arguments."""
     return lambda source, target: jnp.asarray(function(source, target))
 
 

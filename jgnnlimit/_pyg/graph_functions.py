@@ -53,7 +53,7 @@ def _gcn_norm(
         index, weight = _with_loops(tape, index, weight, 2.0 if options["improved"] else 1.0, remaining)
     if isinstance(weight, Unusable):
         tape.refuse(weight.what, weight.why)
-    edges = index.into(options["flow"] == "source_to_target")
+    edges = index.into(1 if options["flow"] == "source_to_target" else 0)
     _write(tape, result, index, reductions.symmetric_weight(tape, edges, weight))
 
 
@@ -102,7 +102,9 @@ def _read(tape: Tape, edge_index: Tensor, values: Tensor | None) -> tuple[EdgeIn
         return EdgeIndex(index.edges), index.values
     if not isinstance(index, EdgeIndex):
         tape.refuse("other edges than the graph's", "forward must use the edge_index that it is given")
-    return index, meaning if values is None or isinstance(meaning, Unusable) else tape.ref(values)  # type: ignore[return-value]
+    if values is None:
+        return index, None
+    return index, meaning if isinstance(meaning, Unusable) else tape.ref(values)
 
 
 def _write(tape: Tape, result: IndexAndValues, index: EdgeIndex, values: Meaning | None) -> None:
@@ -155,7 +157,7 @@ _RECORDS: dict[Callable[..., Any], Callable[..., None]] = {
     utils.to_dense_batch: _to_dense_batch,
     utils.dropout_edge: _dropout_edge,
 }
-_APPLY = Function.apply.__code__
+_APPLY = Function.apply.__code__  # Every autograd Function runs through this.
 
 
 @contextlib.contextmanager
@@ -174,8 +176,9 @@ def recording_graph_functions(tape: Tape) -> Iterator[None]:
                 records[id(frame.f_code)](tape, result, **arguments)
             called, tape.recording = None, True
         elif frame.f_code is _APPLY and event == "call":
-            tape.functions.append((kind := frame.f_locals["cls"]).__name__)
-            tape.custom_derivatives |= {kind.__name__} - {CheckpointFunction.__name__}
+            tape.functions.append(name := frame.f_locals["cls"].__name__)
+            if name != CheckpointFunction.__name__:  # A checkpoint has the gradient of its forward anyway.
+                tape.custom_derivatives.add(name)
         elif frame.f_code is _APPLY and event == "return":
             tape.functions.pop()
 
@@ -184,7 +187,7 @@ def recording_graph_functions(tape: Tape) -> Iterator[None]:
     try:
         yield
     finally:
-        if hasattr(profiler, "enable"):  # cProfile's is no Python function.
+        if hasattr(profiler, "enable"):  # cProfile's profiler is not callable, so `setprofile` cannot restore it.
             profiler.enable()
         else:
             sys.setprofile(profiler)

@@ -10,14 +10,14 @@ from jgnnlimit._pyg import reductions
 from jgnnlimit._pyg.instructions import EdgeSet, End, Over, Ref
 from jgnnlimit._pyg.tape import Adjacency, EdgeIndex, Meaning, Tape, tensors_in
 
-# An index stays one under these operations, if its values show that each row is still one end of the edges.
+# These operations make an EdgeIndex from another, if each row of the result still holds one end of the edges.
 _REARRANGEMENTS = {"getitem", "select", "unbind", "flip", "stack", "clone", "detach", "long", "to"}
 _REARRANGEMENTS |= {"broadcast_to", "expand", "expand_as", "repeat", "reshape", "unsqueeze", "view"}
-_LOOPS_AT_THE_END = EdgeSet("no_loops", extra_loops=1)
+_LOOPS_REPLACED = EdgeSet("no_loops", extra_loops=1)  # The edges after remove_self_loops and then add_self_loops.
 
 
 def record(tape: Tape, name: str, arguments: Sequence[Any], result: Any) -> bool:
-    """Record an operation if it is one of these. `arguments` are the positional ones, and then the others."""
+    """Record an operation if it uses the graph, and say whether it does. `arguments` end with the keywords' values."""
     first = tape.meaning(tensors_in(arguments)[0])
     meanings: list[Meaning | None]
     if isinstance(first, EdgeIndex) and name in _REARRANGEMENTS:
@@ -67,14 +67,16 @@ def _rearranged(tape: Tape, first: EdgeIndex, arguments: Sequence[Any], result: 
         return None
     if len(set(ends)) == 1:
         return EdgeIndex(first.edges, (ends[0],))  # type: ignore[arg-type]
-    return EdgeIndex(first.edges, tuple(ends)) if (axis, *result.shape[:-1]) == (1, 2) else None  # type: ignore[arg-type]
+    has_two_rows = axis == 1 and result.shape[:-1] == (2,)
+    return EdgeIndex(first.edges, tuple(ends)) if has_two_rows else None  # type: ignore[arg-type]
 
 
 def _of_matrix(tape: Tape, name: str, matrix: Adjacency, *rest: Any) -> Meaning | None:
     """The meaning of an operation on an adj_t: a product with features, or one of the matrix's arrays."""
     if name in ("matmul", "mm", "sparse_mm", "spmm") and tape.axis_of_rows(rest[0]) == 0 and rest[0].ndim == 2:
         weights, sent = tape.apply("as_shape", matrix.values, (1, 1)), tape.at("source", tape.ref(rest[0]))
-        return reductions.reduce(tape, (*rest, "sum")[1], matrix.edges, tape.apply("mul", weights, sent))
+        kind = rest[1] if len(rest) > 1 else "sum"  # torch.sparse.mm takes a reduction after the features.
+        return reductions.reduce(tape, kind, matrix.edges, tape.apply("mul", weights, sent))
     parts: dict[str, Meaning] = {
         "values": matrix.values,
         "col_indices": EdgeIndex(matrix.edges, ("source",)),
@@ -97,8 +99,8 @@ def _index_select(tape: Tape, result: Tensor, tensor: Tensor, dim: object, index
 
 
 def _getitem(tape: Tape, result: Tensor, tensor: Tensor, index: object) -> Ref | None:
-    if _is_loop_mask(tape, index):
-        return reductions.emit(tape, "loop", _LOOPS_AT_THE_END, tape.ref(tensor))
+    if _is_loop_mask(tape, index):  # Each node has one loop, so `values[row == col]` has a row for each node.
+        return reductions.emit(tape, "loop", _LOOPS_REPLACED, tape.ref(tensor))
     if isinstance(index, Tensor) and index.dtype == torch.bool and tape.meaning(index) is None and index.all():
         value = tape.ref(tensor)
         if index.ndim == 1:
@@ -123,7 +125,7 @@ def _setitem(tape: Tape, result: Tensor, tensor: Tensor, index: object, value: A
 
 def _eq(tape: Tape, result: Tensor, first: object, second: object) -> Ref | None:
     """`row == col`, where all the loops are ones that the module has added."""
-    if {tape.meaning(first), tape.meaning(second)} != {EdgeIndex(_LOOPS_AT_THE_END, (end,)) for end in get_args(End)}:
+    if {tape.meaning(first), tape.meaning(second)} != {EdgeIndex(_LOOPS_REPLACED, (end,)) for end in get_args(End)}:
         return None
     return tape.emit("is_loop", (), (1,), Over.EDGES) if result.ndim == 1 else None
 

@@ -38,7 +38,7 @@ class Ref:
 class EdgeSet:
     """The graph's edges under a view, with the loops that the module has added to them."""
 
-    view: Literal["no_loops", "everyone"] | None = None
+    view: Literal["no_loops", "everyone"] | None = None  # The edges without loops, all pairs of nodes, or no change.
     missing_loops: bool = False  # Whether each node that had no loop has gained one.
     extra_loops: int = 0  # How many loops every node has gained, whether it had one or not.
     at: End = "target"  # The end at which a reduction collects the messages.
@@ -50,7 +50,7 @@ class EdgeSet:
     @property
     def has_repeated_loops(self) -> bool:
         """Whether a node may have more than one loop."""
-        return self.extra_loops > (self.view == "no_loops")
+        return self.extra_loops > (1 if self.view == "no_loops" else 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Instruction:
 
     | kind | detail | value |
     |---|---|---|
-    | "sum", "mean", "max" | None | that of the messages |
+    | "sum", "mean", "max" | None | the sum, mean or maximum of the messages |
     | "largest" | None | roughly their maximum, as a shift for exponentials |
     | "loop" | None | the message on the node's added loop |
     | "attend" | the logits | the mean of the messages under their softmax |

@@ -14,7 +14,7 @@ from torch_geometric import utils
 from jgnnlimit._pyg.instructions import Ref
 from jgnnlimit._pyg.tape import Tape, tensors_in
 
-# Modules that are no message passing on a given graph.
+# Modules that cannot be converted, with the reason that the error gives.
 _REFUSED: dict[type | tuple[type, ...], str] = {
     (pyg.DynamicEdgeConv, pyg.GravNetConv): "it builds its own graph from the features, which no random graph model "
     "describes. Use a layer that takes edge_index, such as EdgeConv, on a point_cloud",
@@ -55,7 +55,7 @@ def plain_copy(module: torch.nn.Module) -> torch.nn.Module:
     """A copy that is not compiled, and has forgotten the graph that it was trained on."""
     caches = [value for part in module.modules() for name, value in vars(part).items() if name.startswith("_cached_")]
     kept = tensors_in([list(vars(part).values()) for part in module.modules()])
-    # Neither sparse tensors nor the results of a computation can be copied.
+    # `deepcopy` fails on the results of a computation and on sparse caches, so its memo gives it stand-ins for them.
     replaced = {id(tensor): tensor.detach() for tensor in kept if not tensor.is_leaf}
     replaced |= {id(tensor): tensor for tensor in tensors_in(caches)}
     module = _uncompiled(copy.deepcopy(module, replaced))
@@ -67,9 +67,9 @@ def plain_copy(module: torch.nn.Module) -> torch.nn.Module:
 
 
 def _uncompiled(module: torch.nn.Module) -> torch.nn.Module:
-    module = dict(module.named_children()).get("_orig_mod", module)
+    module = dict(module.named_children()).get("_orig_mod", module)  # torch.compile keeps the original there.
     for name, child in list(module.named_modules(remove_duplicate=False)):
-        if name and "." not in name:
+        if name and "." not in name:  # These are the children. `named_children` would list a shared one only once.
             setattr(module, name, _uncompiled(child))
     if hasattr(type(module).forward, "get_compiler_config"):  # The method itself is decorated with torch.compile.
         module.forward = types.MethodType(inspect.unwrap(type(module).forward), module)
@@ -79,7 +79,8 @@ def _uncompiled(module: torch.nn.Module) -> torch.nn.Module:
 def simplify(tape: Tape, part: torch.nn.Module) -> None:
     """Switch some of PyG's modules to an equal formula that converts better.
 
-    A mean has an exact limit where a sum over a count has not, and a known maximum needs no search.
+    PyG writes some means as a sum divided by a count, and only a mean has an exact limit. ChebConv takes a maximum
+    whose value is known, which the limit would have to search for.
     """
     if type(part) is pyg.MultiAggregation:
         part.fused_aggr = None
@@ -112,14 +113,14 @@ def _by_degree(conv: pyg.MFConv, x: Tensor, edge_index: Tensor, size: object = N
     degree = utils.degree(edge_index[int(conv.flow == "source_to_target")], len(x), x.dtype)[:, None]
     total = conv.propagate(edge_index, x=(x, x), size=size)
     cases = [of_others(total) + of_own(x) for of_others, of_own in zip(conv.lins_l, conv.lins_r, strict=True)]
-    out = cases.pop()
+    out = cases.pop()  # The last case serves all higher degrees too.
     for count, case in enumerate(cases):
         out = torch.where(degree == count, case, out)
     return out
 
 
 def _normalised_laplacian(tape: Tape, norm: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-    """ChebConv scales by twice the largest entry. Under a graph's weights, which are not negative, that is 1."""
+    """By default `lambda_max` is twice the Laplacian's largest entry, which is 1 as no graph has negative weights."""
     call = inspect.signature(norm).bind(*args, **kwargs).arguments
     weight = tape.meaning(call["edge_weight"])
     is_graphs_own = call["edge_weight"] is None or (isinstance(weight, Ref) and tape[weight].operation == "edge_weight")

@@ -1,7 +1,7 @@
 """PyTorch's operations in JAX, under PyTorch's names and with its arguments. An axis is always called `dim`.
 
 At a kink, each has the derivative that PyTorch gives it. Kinks are written without comparisons, which the limit would
-take for possible jumps. A factor of 1.0 turns integers and truth values into floats.
+take for possible jumps unless they are under ZERO_GUARD. A factor of 1.0 turns integers and truth values into floats.
 """
 
 import functools
@@ -72,6 +72,7 @@ def _clamp(input: Array, min: Any = None, max: Any = None) -> Array:
 
 
 def _hardtanh(input: Array, min_val: Any = -1.0, max_val: Any = 1.0, inplace: bool = False) -> Array:
+    """Like `_clamp`, but the bounds win a tie, so that the derivative is 0 there and not 1."""
     return -_larger(-1.0 * max_val, -_larger(min_val * 1.0, input))
 
 
@@ -125,9 +126,8 @@ def _layer_norm(
     input: Array, shape: Sequence[int], weight: Array | None = None, bias: Array | None = None, eps: float = 1e-5
 ) -> Array:
     axes = tuple(range(-len(shape), 0))
-    return _affine(
-        (input - input.mean(axes, keepdims=True)) / jnp.sqrt(input.var(axes, keepdims=True) + eps), weight, bias
-    )
+    normalised = (input - input.mean(axes, keepdims=True)) / jnp.sqrt(input.var(axes, keepdims=True) + eps)
+    return _affine(normalised, weight, bias)
 
 
 def _group_norm(
@@ -204,15 +204,15 @@ def _convolution(input: Array, weight: Array, bias: Array | None, *options: Any)
 
 
 def _pad(input: Array, pad: Sequence[int], value: float = 0) -> Array:
+    """`pad` lists the widths before and after each axis, from the last axis backwards."""
     widths = [(0, 0)] * (input.ndim - len(pad) // 2) + list(zip(pad[-2::-2], pad[::-2], strict=True))
     return jnp.pad(input, widths, constant_values=value)
 
 
 def _split(input: Array, split_size_or_sections: int | Sequence[int], dim: int = 0) -> list[Array]:
     sizes = split_size_or_sections
-    return jnp.split(
-        input, np.arange(sizes, input.shape[dim], sizes) if isinstance(sizes, int) else np.cumsum(sizes)[:-1], dim
-    )
+    cuts = np.arange(sizes, input.shape[dim], sizes) if isinstance(sizes, int) else np.cumsum(sizes)[:-1]
+    return jnp.split(input, cuts, dim)
 
 
 _UNARY: dict[str, Operation] = {
@@ -271,7 +271,7 @@ _REDUCTIONS: dict[str, Operation] = {
     "sum": jnp.sum,
 }
 
-# The operations of core ATen that others decompose into, beyond those that share a name with one below or in JAX.
+# These serve only `decomposition`. They take the arguments of the operations of core ATen, PyTorch's primitives.
 _CORE: dict[str, Operation] = {
     "argmax": _reduction(jnp.argmax),
     "argmin": _reduction(jnp.argmin),

@@ -15,7 +15,7 @@ class Round:
     """What one layer does. Numbers are places in the program."""
 
     reductions: tuple[int, ...]
-    reads: tuple[int, ...]  # Depths, at which it needs the node's own features.
+    reads: tuple[int, ...]  # The earlier depths from whose features it reads a node's own values.
     arrays: tuple[str, ...]
 
 
@@ -36,9 +36,9 @@ class Plan:
 def plan(program: Instructions, output: int, features: Set[int]) -> Plan:
     """Reduce as early as possible. `features` are the inputs of the module's own layers, and the best places to cut."""
     used = reach(program, [output])
-    stored = {X, POS, *features, *(index for index in used if program[index].operation == "reduce")}
+    storable = {X, POS, *features, *(index for index in used if program[index].operation == "reduce")}
 
-    def ends(reduction: int) -> list[int]:
+    def read_at_ends(reduction: int) -> list[int]:
         """The values of nodes that a reduction's message reads at the two ends of an edge."""
         edge_values = (program[index] for index in on_edges(program, program[reduction].operands))
         return [value.operands[0] for value in edge_values if value.operation in ("source", "target")]
@@ -48,27 +48,27 @@ def plan(program: Instructions, output: int, features: Set[int]) -> Plan:
         depth[index] = max((depth[operand] for operand in program[index].operands), default=0)
         if program[index].operation == "reduce":
             # What a function of pairs needs from each end gets a layer before it, or it would be redone for each pair.
-            depth[index] += 1 + (_visits_pairs(program, index) and not stored.issuperset(ends(index)))
-        elif index in features and index > POS:
+            needs_layer_before = _visits_pairs(program, index) and not storable.issuperset(read_at_ends(index))
+            depth[index] += 2 if needs_layer_before else 1
+        elif index in features and index not in (X, POS):  # The features at depth 0 hold only the inputs.
             depth[index] = max(depth[index], 1)
 
     last = max(depth[output], 1)
     columns: list[set[int]] = [{X, POS}.intersection(used), *(set() for _ in range(last - 1)), {output}]
     rounds = []
     for layer in range(last, 0, -1):
-        given = {
-            index for index in stored & depth.keys() if depth[index] < layer or program[index].operation == "reduce"
-        }
+        # The layer computes its columns from the features of earlier layers, and from the results of its reductions.
+        given = {i for i in storable & depth.keys() if depth[i] < layer or program[i].operation == "reduce"}
         reached = reach(program, columns[layer], given.__contains__)
         earlier = [index for index in reached if index in given and depth[index] < layer]
         reductions = [index for index in reached if index in given and depth[index] == layer]
         for index in earlier:
             columns[depth[index]].add(index)
         for index in reductions:
-            if _visits_pairs(program, index):
-                columns[layer - 1].update(ends(index))
-            else:
-                columns[layer - 1].update(stored.intersection(reach(program, ends(index), stored.__contains__)))
+            needed = read_at_ends(index)
+            if not _visits_pairs(program, index):  # Each sender computes its message once, so only its inputs are kept.
+                needed = [i for i in reach(program, needed, storable.__contains__) if i in storable]
+            columns[layer - 1].update(needed)
         sent = reach(program, [i for r in reductions for i in program[r].operands], columns[layer - 1].__contains__)
         arrays = {program[index].arguments[0] for index in reached + sent if program[index].operation == "array"}
         rounds.append(Round(tuple(reductions), tuple(sorted({depth[i] for i in earlier})), tuple(sorted(arrays))))
@@ -92,6 +92,7 @@ def message_of_sender(program: Instructions, reduction: int) -> int | None:
     if is_of_sender(program, message.index, edges):
         return message.index
     product = program[message.index]
-    factors = product.operands if product.operation == "mul" and product.frozen <= program[reduction].frozen else []
+    cuts_gradient = product.frozen and not program[reduction].frozen  # Taking the product apart would lose that cut.
+    factors = product.operands if product.operation == "mul" and not cuts_gradient else []
     rest = [factor for factor in factors if not is_weight(factor)]
     return rest[0] if len(factors) == 2 and len(rest) == 1 and is_of_sender(program, rest[0], edges) else None

@@ -72,9 +72,8 @@ class Recorder(TorchFunctionMode):
             return self._with_row_counts(name, function(*args, **kwargs))
         for tensor in tensors_in(args, kwargs):
             if isinstance(tape.meaning(tensor), Unusable):
-                # This raises the error that says why the tensor cannot be used.
-                tape.ref(tensor)
-        if "out" in kwargs and kwargs["out"] is not None:
+                tape.ref(tensor)  # This raises the error that says why the tensor cannot be used.
+        if kwargs.get("out") is not None:
             tape.refuse(f"{spelled} with out=", "use its result")
         if not _is_in_place(function, spelled, kwargs):
             result = function(*args, **kwargs)
@@ -115,7 +114,7 @@ class Recorder(TorchFunctionMode):
         if name in ("getitem", "setitem"):
             args, spelled = (args[0], _index(args[1], len(args[0])), *args[2:]), "indexing"
         if any(isinstance(leaf, RowCount) for leaf in jax.tree.leaves((args, kwargs))):
-            tape.with_refs(args)  # A computation on edge_index is the better reason.
+            tape.with_refs(args)  # This refuses a computation on edge_index first, which is the more useful error.
             tape.refuse(f"{spelled} with the number of nodes or edges", "to divide a sum by it, take a mean")
         if not self._record_listed(spelled, name, args, kwargs, result):
             decomposition.record(tape, spelled, function, (args, kwargs), result)
@@ -123,8 +122,8 @@ class Recorder(TorchFunctionMode):
     def _record_reshape(self, name: str, tensor: Tensor, result: Tensor) -> None:
         """Each node's entries must keep their order, so the axes before that of the nodes must keep their size."""
         tape, value, shape = self.tape, self.tape.ref(tensor), list(result.shape)
-        if (before := tape.axis_of_rows(tensor)) is not None:
-            rows, leading = tensor.shape[before] // tape[value].shape[before], math.prod(tensor.shape[:before])
+        if (old_axis := tape.axis_of_rows(tensor)) is not None:
+            rows, leading = tensor.shape[old_axis] // tape[value].shape[old_axis], math.prod(tensor.shape[:old_axis])
             axes = [axis for axis, length in enumerate(shape) if math.prod(shape[:axis]) == leading and length > 1]
             if not axes or shape[axes[0]] % rows:
                 tape.refuse(name, "it mixes the rows of different nodes or edges; keep their axis as it is")
@@ -162,7 +161,7 @@ class Recorder(TorchFunctionMode):
         elif name == "add" and result.dtype == torch.bool:  # Between layers, truth values are stored as numbers.
             name = "maximum"
         try:
-            call = inspect.signature(OPERATIONS[name]).bind(*args, **_with_dim(kwargs))
+            call = inspect.signature(OPERATIONS[name]).bind(*args, **_without_numpy_names(kwargs))
         except (KeyError, TypeError):
             return False
         call.apply_defaults()
@@ -188,12 +187,13 @@ class Recorder(TorchFunctionMode):
 
     def _pooled(self, spelled: str, name: str, value: Any, tensor: Tensor, axis: int) -> Ref:
         """The reduction over all nodes or edges. It leaves their axis with one row, for PyTorch's own `dim`."""
+        tape = self.tape
         if name in ("getitem", "setitem"):
-            self.tape.refuse(spelled, "it picks out some of the nodes or edges; keep them all, and use torch.where")
+            tape.refuse(spelled, "it picks out some of the nodes or edges; keep them all, and use torch.where")
         if name not in _POOLS:
-            self.tape.refuse(spelled, decomposition.ACROSS)
-        tape, edges = self.tape, self.tape.edge_sets.get(tensor.shape[axis] // self.tape[value].shape[axis])
-        if edges is not None:
+            tape.refuse(spelled, decomposition.ACROSS)
+        rows = tensor.shape[axis] // tape[value].shape[axis]
+        if (edges := tape.edge_sets.get(rows)) is not None:
             # Edges are first reduced at their nodes. A node without any then holds 0, which only a sum ignores.
             if name == "mean" or not (name == "sum" or edges.has_added_loops):
                 tape.refuse(f"{spelled} over all edges", "scatter them to the nodes first")
@@ -212,6 +212,7 @@ class RowCount(int):
         return count
 
     def _compare(self, relation: Callable[[int, int], bool], other: int) -> bool:
+        # Every large graph compares with these thresholds as the example does.
         if self.tape.recording and other not in (-1, 0, 1, 2, self):
             self.tape.refuse(f"a comparison of the number of nodes or edges with {other}")
         return relation(int(self), int(other))
@@ -240,12 +241,12 @@ def _in_order(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     return [*args, *(kwargs[name] for name in sorted(kwargs, key=order.index))]
 
 
-def _with_dim(kwargs: dict[str, Any]) -> dict[str, Any]:
+def _without_numpy_names(kwargs: dict[str, Any]) -> dict[str, Any]:
     return {{"axis": "dim", "keepdims": "keepdim"}.get(name, name): value for name, value in kwargs.items()}
 
 
 def _index(index: object, rows: int) -> tuple[Any, ...]:
-    """As a tuple, in which `x[: len(x)]` no longer holds the number of nodes."""
+    """The index as a tuple. `x[: x.size(0)]` becomes `x[:]`, so that it does not use the number of nodes."""
     parts = index if isinstance(index, tuple) else (index,)
     if isinstance(parts[0], slice) and isinstance(parts[0].stop, RowCount) and parts[0].stop == rows:
         parts = slice(parts[0].start, None, parts[0].step), *parts[1:]
@@ -270,7 +271,7 @@ def _crosses_rows(name: str, arguments: dict[str, Any], ndim: int, axis: int) ->
 
 
 def _inner_product(tape: Tape, value: Ref, dim: object, keepdim: bool) -> tuple[Ref, ...] | None:
-    """The factors of `(a * b).sum(-1)` on edges, which is a product of matrices on a tile of pairs."""
+    """The factors of `(a * b).sum(-1)` on edges. As an einsum, it becomes a matrix product on a block of pairs."""
     product = tape[value]
     factors = [
         factor for factor in product.arguments if isinstance(factor, Ref) and tape[factor].shape == product.shape

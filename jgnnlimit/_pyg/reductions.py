@@ -39,12 +39,12 @@ def emit(tape: Tape, kind: str, edges: EdgeSet | None, message: Ref, detail: Ref
 def softmax(tape: Tape, edges: EdgeSet | None, logits: Ref) -> Ref:
     """The softmax of the logits over each node's edges, or with `edges=None`, over all nodes."""
 
-    def handed_back(value: Ref) -> Ref:
+    def beside_logits(value: Ref) -> Ref:
         return value if edges is None else tape.at(edges.at, value)
 
-    powers = tape.apply("exp_below", logits, handed_back(emit(tape, "largest", edges, logits)))
+    powers = tape.apply("exp_below", logits, beside_logits(emit(tape, "largest", edges, logits)))
     total = tape.apply("add", emit(tape, "sum", edges, powers), _SOFTMAX_GUARD)
-    coefficient = tape.apply("div", powers, handed_back(total))
+    coefficient = tape.apply("div", powers, beside_logits(total))
     tape.coefficients[coefficient] = "attend", edges or EVERYONE, logits
     return coefficient
 
@@ -87,7 +87,7 @@ def _fused_sum(tape: Tape, edges: EdgeSet | None, message: Ref) -> Ref | None:
         if kind == "attend":
             logits = tape.apply("as_shape", tape.apply("detach", detail) if frozen else detail, tape[factor].shape)
             return emit(tape, kind, edges, rest, logits)
-        is_plain = edges and is_of_sender(tape.program, rest.index, edges)
-        if is_plain and not has_loops_apart(tape.program, normalised_over, [rest.index]):
+        reads_only_sender = edges and is_of_sender(tape.program, rest.index, edges)  # Here `kind` is "symmetric".
+        if reads_only_sender and not has_loops_apart(tape.program, normalised_over, [rest.index]):
             return emit(tape, kind, edges, rest, detail)
     return None

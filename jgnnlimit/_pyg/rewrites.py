@@ -60,7 +60,7 @@ def _global_attention(tape: Tape, *args: Any, **kwargs: Any) -> tuple[Tensor, No
         tape.refuse(
             f"MultiheadAttention with {option}", "only plain attention among all nodes is covered; write it out"
         )
-    _dropout(tape, query, dropout, kwargs["training"])
+    _dropout(tape, query, dropout, kwargs["training"])  # This only refuses the training mode.
     biases = [None] * 3 if bias is None else bias.chunk(3)
     query, key, value = (
         F.linear(z, w, b).view(-1, heads, width // heads)

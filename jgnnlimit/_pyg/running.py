@@ -155,7 +155,7 @@ def _record(invocation: Invocation, module: torch.nn.Module, tape: Tape, widths:
     tensors = invocation.tensors(example(tape.nodes, widths))
     for path, part in module.named_modules():
         simplify(tape, part)
-        if "aggr_module" not in path:  # Its layer is the place that a user knows.
+        if "aggr_module" not in path:  # An error there names the layer around it, which is what a user knows.
             part.register_forward_pre_hook(functools.partial(_enter, tape, name_of(path, part)), with_kwargs=True)
             part.register_forward_hook(functools.partial(_leave, tape))
         if getattr(part, "edge_dim", None) and isinstance(part, pyg.MessagePassing) and not invocation.is_named:
@@ -200,12 +200,14 @@ def _check_size_is_unused(recording: Recording) -> None:
     """`len(x)` is a plain number, so its use shows only as another record on a graph of another size."""
     invocation, widths, tape, output = recording
     rows = _MOST_VALUES // sum(math.prod(value.shape) for value in tape.program if value.over >= Over.NODES)
+    # A large example has three edges for each node, with added loops. Attention among all nodes has n² edges.
     all_pairs = any(edges.view == "everyone" for edges in tape.edge_sets.values())
     least = min(max(math.isqrt(rows) if all_pairs else rows // 3, LARGE, tape.nodes + 1), _LARGEST)
     module = plain_copy(invocation.module)
     large = Tape(module, _distinct_size(module, widths, least))
 
     def computed(tape: Tape, output: int) -> list[tuple[str, bytes]]:
+        """Each instruction that the output needs, with the contents of its array if it has one."""
         used = [tape.program[index] for index in reach(tape.program, [output])]
         return [(repr(v), tape.arrays[v.arguments[0]].tobytes() if v.operation == "array" else b"") for v in used]
 
@@ -247,9 +249,8 @@ def _likely_widths(invocation: Invocation, in_channels: int | None, dim: int) ->
     widths = [getattr(module, "in_channels", None), *matrices, *(w for s in shapes for w in (s[0], s[-1] // 2))]
     widths += [shape[-2] for shape in shapes if len(shape) > 2]
     edge_shapes = invocation.edge_attr_shapes(dim)
-    if (
-        invocation.takes_pos
-    ):  # It may also act on positions or edge features, joined to the features of one or both ends.
+    # A weight may also act on positions or edge features, joined to the features of one or both ends.
+    if invocation.takes_pos:
         joined = {dim, *map(math.prod, edge_shapes)}
         widths += [(width - extra) // ends for width in matrices for extra in joined for ends in (1, 2)]
     if in_channels or "x" not in invocation.call.inputs:
@@ -267,7 +268,7 @@ def _distinct_size(module: torch.nn.Module, widths: Widths, least: int = 23) -> 
     """A prime number of nodes, for which no other axis can be mistaken for that of the nodes or the edges."""
     lengths = {length for tensor in module.state_dict().values() for length in getattr(tensor, "shape", ())}
     lengths |= {widths.x, widths.pos, *widths.edge_attr}
-    multiples = {length * factor for length in lengths for factor in (1, 2, 3, 4)}
+    multiples = {length * factor for length in lengths for factor in (1, 2, 3, 4)}  # A module may concatenate features.
 
     def is_distinct(nodes: int) -> bool:
         edges = len(example(nodes, Widths(1)).edge_weight)
