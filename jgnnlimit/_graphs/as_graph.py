@@ -97,7 +97,7 @@ def as_graph(
     else:
         edges = readers.from_labelled_index(edge_index, edge_weight)
     edges = _without_zeros(edges) if edges.from_matrix else edges
-    if weight is None:  # A blank cell of a matrix stays one, as it may or may not be an edge.
+    if weight is None:  # A blank cell of a matrix stays NaN, to be refused, as it may or may not be an edge.
         edges.weights = np.where(np.isnan(edges.weights), np.nan, 1)
     if nodes is None:
         edges.cautions += _caution_on_order(edges.labels or ())
@@ -108,8 +108,8 @@ def as_graph(
     edges = _orient(edges, flow)
     count = _checks.integer(edges.size, "the number of nodes", minimum=2)
     slots, weights, found = _apply_choices(edges, choices)
-    open_flow = edges.from_matrix and flow is None
-    if problems := _problems(edges, choices, found, open_flow):
+    flow_unset = edges.from_matrix and flow is None
+    if problems := _problems(edges, choices, found, flow_unset):
         raise ValueError("the graph has " + ". It also has ".join(problems))
     if not len(slots):
         raise ValueError("the graph has no edges")
@@ -117,7 +117,7 @@ def as_graph(
     numbers = jnp.arange(count, dtype="int32")[:, None]
     for caution in edges.cautions:
         warnings.warn(caution, stacklevel=2)
-    if open_flow and directed == "keep" and found["directed"]:
+    if flow_unset and directed == "keep" and found["directed"]:
         warnings.warn(f"messages flow from column to row of this directed matrix; pass {_FLOW}", stacklevel=2)
     return SparseGraph(
         jnp.asarray(slots % count, "int32"),
@@ -162,6 +162,7 @@ def _positions(graph: object, edges: RawEdges) -> Array | None:
     except (TypeError, ValueError) as error:
         edges.cautions.append(f"the latent points are the nodes' numbers, because {error}; pass latents=")
         return None
+    # Such data has labels only after `nodes=` has reordered it, and they are then the original numbers of the nodes.
     return points if edges.labels is None else take(points, jnp.asarray(edges.labels, "int32"))
 
 
@@ -216,7 +217,7 @@ def _orient(edges: RawEdges, flow: str | None) -> RawEdges:
 
 
 class _Cleaned(NamedTuple):
-    slots: np.ndarray  # receiver * size + sender, in order
+    slots: np.ndarray  # receiver * size + sender, in increasing order.
     weights: np.ndarray
     found: dict[str, int]  # How many edges each option concerns.
 
@@ -232,7 +233,7 @@ def _apply_choices(edges: RawEdges, choices: Mapping[str, str]) -> _Cleaned:
     slots, weights = _merge(listed, weights, np.add if choices["duplicates"] == "sum" else np.maximum)
     found["duplicates"] = len(listed) - len(slots)
 
-    loops = slots % (size + 1) == 0
+    loops = slots % (size + 1) == 0  # The diagonal's slots are the multiples of size + 1.
     found["self_loops"] = int(loops.sum())
     if choices["self_loops"] == "drop":
         slots, weights = slots[~loops], weights[~loops]
@@ -259,8 +260,8 @@ def _merge(slots: np.ndarray, weights: np.ndarray, combine: np.ufunc) -> tuple[n
     return unique, merged
 
 
-def _problems(edges: RawEdges, choices: Mapping[str, str], found: dict[str, int], open_flow: bool) -> list[str]:
-    """All that stands in the way, so that the next call succeeds."""
+def _problems(edges: RawEdges, choices: Mapping[str, str], found: dict[str, int], flow_unset: bool) -> list[str]:
+    """Every reason to refuse the graph, even one that summing duplicates would add, so that the next call succeeds."""
     problems = []
     if bad := np.count_nonzero(~(np.isfinite(edges.weights) & (edges.weights >= 0))):
         problems.append(
@@ -272,6 +273,6 @@ def _problems(edges: RawEdges, choices: Mapping[str, str], found: dict[str, int]
     for option, (what, _) in _OPTIONS.items():
         if choices[option] == "error" and (found[option] or if_summed[option]):
             count = found[option] or f"{if_summed[option]}, if duplicates are summed"
-            direction = f' (with "keep", also {_FLOW})' * (option == "directed" and open_flow)
+            direction = f' (with "keep", also {_FLOW})' if option == "directed" and flow_unset else ""
             problems.append(f"{what} ({count}); pass {_choices_text(option)}{direction}")
     return problems

@@ -16,7 +16,7 @@ from jgnnlimit._reductions.unroll import on_all_pairs
 
 
 class WeightedGraph(LatentGraph):
-    """A complete graph whose latents are expected to span `side` along an axis."""
+    """The complete graph with weights W. `side` is the expected extent of the latents along an axis, or None."""
 
     def __init__(
         self,
@@ -67,12 +67,13 @@ class MergedBlocks(Graph):
     def as_edges(self, loops: bool | None = None) -> Edges:
         weights = on_all_pairs(self.blocks.kernel, self.latents, self.latents).astype(self.dtype)
         counts = jax.ops.segment_sum(self.blocks.real_nodes().astype("int32"), self.blocks.labels, self.size)
+        # Entry [a, b] is the number of neighbours that a node of block a has in block b.
         neighbors = jnp.maximum(counts - (0 if self.self_loops else jnp.eye(self.size, dtype="int32")), 0)
         return DenseEdges(weights, jnp.broadcast_to(neighbors, weights.shape).astype(weights.dtype))
 
 
 class BernoulliGraph(LatentGraph):
-    """A graph whose edges are decided, whenever they are needed, by the two random words in each node's `tags`."""
+    """A graph that stores no edges. A pair's coin is a hash of its two nodes' `tags`, each two random 32-bit words."""
 
     def __init__(
         self,

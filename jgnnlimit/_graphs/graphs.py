@@ -73,7 +73,9 @@ class Graph(PyTreeObject):
         return EdgeList(np.stack([entries.col, entries.row]).astype(np.int64), entries.data)
 
     def _entries(self) -> "scipy.sparse.csr_array":
-        graph, blocks, height = self.traced(), [], min(max((1 << 22) // self.size, 1), self.size)
+        """All edges as a sparse matrix, which stores those of weight 0 too."""
+        graph, blocks = self.traced(), []
+        height = min(max((1 << 22) // self.size, 1), self.size)  # A block of rows holds about 2^22 pairs.
         # The last row is repeated to fill the last block, so that only one shape is compiled.
         padded = np.minimum(np.arange(self.size + -self.size % height), self.size - 1)
         for rows in np.split(padded, range(height, self.size, height)):
@@ -151,7 +153,7 @@ class LatentGraph(Graph):
     needed only by `mae`, for a model with noise, and `mesh` is set by `shard`.
     """
 
-    side: float | None = None  # The extent of the box that the low-rank path is prepared for.
+    side: float | None = None  # The extent along an axis that the low-rank path expects. None rules out fast paths.
 
     def __init__(
         self,
@@ -188,6 +190,7 @@ class LatentGraph(Graph):
         return _all_pairs(self.traced())
 
     def _pairs(self) -> tuple[Array, Array | None]:
+        # The diagonal holds W(x, x) either way. Leaving out the loops only blocks a user's NaN derivative at x = y.
         edges = self.as_edges(self.self_loops or offers(self.kernel, BuiltIn))
         return on_all_pairs(edges.pair, edges.targets, edges.sources)[0].T, None
 
@@ -255,7 +258,7 @@ class DenseGraph(Graph):
 
 
 class _Matrix(DenseGraph):
-    """Another graph as a matrix. That graph may be directed, or have large weights, by its owner's choice."""
+    """What `to_dense` returns. It skips the checks, as the source may be directed, or have weights above 1."""
 
     def __init__(
         self,

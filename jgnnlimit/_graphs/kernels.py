@@ -29,6 +29,7 @@ class RadialKernel(PyTreeObject):
 
     @staticmethod
     def profile(squared: Array) -> Array:
+        """W as a function of |x - y|² / scale²."""
         raise NotImplementedError
 
 
@@ -127,14 +128,14 @@ def _built_in_code(structure: Any, shapes: tuple[jax.ShapeDtypeStruct, ...], poi
 
 
 def as_kernel(kernel: Kernel, points: Callable[[], ArrayLike]) -> Kernel:
-    """Wrap a user's kernel, and check it on all pairs of a few of the `points`."""
+    """Wrap a user's kernel, and check it on all pairs of a few of `points()`. A built-in kernel needs no check."""
     kernel = as_pytree(kernel, "kernel")
     if offers(kernel, BuiltIn):
         return kernel
-    some = _checks.floating(points())
-    some = some[:: -(-len(some) // _CHECKED_POINTS)]
+    all_points = _checks.floating(points())
+    checked = all_points[:: -(-len(all_points) // _CHECKED_POINTS)]
     try:
-        values = gram(traced_kernel(kernel, some.shape[1], some.dtype), some, some)
+        values = gram(traced_kernel(kernel, checked.shape[1], checked.dtype), checked, checked)
     except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
         raise ValueError("kernel is traced by JAX: use jax.numpy for NumPy, and jnp.where for `if`") from error
     if values.ndim != 2:

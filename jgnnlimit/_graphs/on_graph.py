@@ -37,9 +37,9 @@ def _by_layer(program: Program, graph: Graph) -> dict[int, Graph]:
 def outputs_from_latents(program: Program, graph: Graph) -> Array:
     """The output of a program that starts with the signal."""
     aggregations = [step.operation for step in program.aggregations]
-    plain = not any(each.view or each.reverse or each.reduce in ("apply", "all_pairs") for each in aggregations)
+    mergeable = not any(each.view or each.reverse or each.reduce in ("apply", "all_pairs") for each in aggregations)
     # Without noise, all nodes of a block have the same features, so one node can stand for them.
-    if isinstance(graph, BlockGraph) and graph.noise is None and plain:
+    if isinstance(graph, BlockGraph) and graph.noise is None and mergeable:
         return outputs_from_latents(program, MergedBlocks(graph))[graph.labels]
     return run_on_graph(program, graph, {LATENTS: graph.latents, NOISE: graph.noise}, program.outputs[-1:])[0]
 
@@ -49,10 +49,10 @@ def check_attention(program: Program, graph: Graph, values: Values) -> None:
     graphs = _by_layer(program, graph)
 
     def aggregate(step: Step, values: Values) -> Array:
-        inputs, seen = [values[index] for index in step.inputs], graphs.get(step.layer, graph)
-        if step.operation.reduce == "softmax" and (lowest := _lowest_c(seen, step.operation, *inputs)) < 0:
+        inputs, layer_graph = [values[index] for index in step.inputs], graphs.get(step.layer, graph)
+        if step.operation.reduce == "softmax" and (lowest := _lowest_c(layer_graph, step.operation, *inputs)) < 0:
             raise ValueError(f"c must be positive, but it reaches {lowest:.4g}; for signed scores, pass logits=")
-        return aggregate_on(seen, step.operation, *inputs)
+        return aggregate_on(layer_graph, step.operation, *inputs)
 
     program.run(program.outputs[-1:], values, aggregate)
 
@@ -70,7 +70,8 @@ def _lowest_c(graph: Graph, aggregation: AggregationOp, sent: Array, *operands: 
 
 def neighbor_count(size: Any, self_loops: bool, view: EdgeView | None) -> int:
     """How many of a graph's nodes may be neighbours of one."""
-    return size - (not self_loops if view is None else view == "no_loops")
+    excludes_self = not self_loops if view is None else view == "no_loops"
+    return size - excludes_self
 
 
 @jax.jit
@@ -78,7 +79,7 @@ def aggregate_on(graph: Graph, aggregation: AggregationOp, sent: Array, *operand
     """One row for each node, or a single row if the aggregation is a pooling."""
     sent = with_rows(sent, graph.size)
     if graph.count is not None:
-        # Padding has no neighbours, and the message of its zeros may be a NaN that would reach every node.
+        # A padding node aggregates to 0, whose message may be a NaN that would reach every node. It sends node 0's.
         sent = jnp.where(graph.real_nodes()[:, None], sent, sent[:1])
     # On a GPU the default precision rounds products to ten bits, more than the errors being measured.
     with jax.default_matmul_precision("highest"):
@@ -99,6 +100,7 @@ def _edges(graph: Graph, aggregation: AggregationOp) -> Edges:
         edges = _reversed(edges)
     if not aggregation.weighted:
         return _unweighted(edges)
+    # Under "unit_loops" an added loop must have weight 1. In a list of edges, and among Bernoulli edges, it has.
     if aggregation.view != "unit_loops" or graph.self_loops or isinstance(edges, SparseEdges):
         return edges
     if isinstance(edges, DenseEdges):

@@ -125,7 +125,7 @@ def from_labelled_index(edge_index: Any, edge_weight: Any) -> RawEdges:
 def _pairs(edge_index: Any) -> np.ndarray:
     index = _array(edge_index)
     if index.ndim != 2 or len(index) != 2:
-        advice = "; transpose it" * (index.shape[1:] == (2,))
+        advice = "; transpose it" if index.shape[1:] == (2,) else ""
         raise ValueError(f"edge_index must be integers of shape (2, edges), got shape {index.shape}{advice}")
     if index.dtype.kind not in "iu":  # Among strings NumPy turns a NaN into "nan", so check the user's own list.
         _refuse_blanks(set(np.array(edge_index if index.dtype.kind == "U" else index, object).flat))
@@ -163,8 +163,8 @@ def _square_size(shape: tuple[int, ...]) -> int:
     return shape[0]
 
 
-def _without_weights(weight: str | None, others: Sequence[str]) -> list[str]:
-    """The warnings on edges that lack the attribute `weight`, and that carry numbers under the names `others`."""
+def _caution_on_missing_weights(weight: str | None, others: Sequence[str]) -> list[str]:
+    """No edge has the attribute `weight`. Raise if the user named it; by default, warn if `others` hold numbers."""
     if weight not in ("auto", None):
         raise ValueError(f"no edge has the attribute {weight!r}; those with numbers are {others}")
     choices = " or ".join(f"weight={name!r}" for name in others)
@@ -196,7 +196,8 @@ def _from_pyg(data: Any, weight: str | None) -> RawEdges:
         arrays = [(key, value) for key, value in data.items() if _is_a(value, "torch", "Tensor")] if is_pyg else []
         per_edge = [key for key, value in arrays if value.shape in ((count,), (count, 1)) and "mask" not in key]
         # With as many edges as nodes, these may belong to the nodes, so only a name with "weight" counts.
-        edges.cautions += _without_weights(weight, [key for key in per_edge if count != edges.size or "weight" in key])
+        candidates = [key for key in per_edge if count != edges.size or "weight" in key]
+        edges.cautions += _caution_on_missing_weights(weight, candidates)
     return edges
 
 
@@ -209,7 +210,7 @@ def _from_networkx(graph: Any, weight: str | None) -> RawEdges:
         cautions = [f"{lacking:,} of the {len(edges):,} edges have no {name!r}, and get weight 1"]
     elif lacking:
         found = {key: None for *_, attributes in edges for key, value in attributes.items() if isinstance(value, Real)}
-        cautions = _without_weights(weight, list(found))
+        cautions = _caution_on_missing_weights(weight, list(found))
     edges += [] if graph.is_directed() else [(v, u, attributes) for u, v, attributes in edges if u != v]
     senders, receivers = np.array([edge[:2] for edge in edges], np.int64).reshape(-1, 2).T
     values = [attributes.get(name, 1.0) for _, _, attributes in edges]
@@ -221,20 +222,20 @@ def _from_frame(frame: Any) -> RawEdges:
     rows, columns, values, shape = _entries(frame)
     _refuse_blanks([*frame.index, *frame.columns])
     # From a CSV file, pandas reads the same labels as numbers in the index and as text in the header.
-    down, across = ([str(label).removesuffix(".0") for label in axis] for axis in frame.axes)
-    labels = dict(zip(down, frame.index, strict=True))
-    labels |= {text: label for text, label in zip(across, frame.columns, strict=True) if text not in labels}
+    index, header = ([str(label).removesuffix(".0") for label in axis] for axis in frame.axes)
+    labels = dict(zip(index, frame.index, strict=True))
+    labels |= {text: label for text, label in zip(header, frame.columns, strict=True) if text not in labels}
     numbers = {text: number for number, text in enumerate(labels)}
-    distinct = len(set(down)) == len(down) and len(set(across)) == len(across)
+    distinct = len(set(index)) == len(index) and len(set(header)) == len(header)
     unlabelled = any(_is_a(axis, "pandas", "RangeIndex") and axis.name is None for axis in frame.axes)
     # Axes with different labels are matched only if a label that they share is at different positions. Otherwise they
     # may be two spellings of the same nodes, and the table is read by position.
-    reordered = any(numbers[text] < len(down) and numbers[text] != place for place, text in enumerate(across))
-    if distinct and (set(down) == set(across) or (reordered and not unlabelled)):
-        senders = np.array([numbers[text] for text in across], np.int64)[columns]
+    reordered = any(numbers[text] < len(index) and numbers[text] != place for place, text in enumerate(header))
+    if distinct and (set(index) == set(header) or (reordered and not unlabelled)):
+        senders = np.array([numbers[text] for text in header], np.int64)[columns]
         return RawEdges(senders, rows, values, len(labels), list(labels.values()), from_matrix=True)
     # An index of 0, 1, 2, ... is pandas' default, and the labels are then in the header.
-    named = frame.columns if list(frame.index) == list(range(len(down))) else frame.index
+    named = frame.columns if list(frame.index) == list(range(len(index))) else frame.index
     caution = (
         "the table's row and column labels do not match one to one, so columns are taken in the order of the rows; "
         "give both the same labels, or pass its to_numpy()"

@@ -21,7 +21,7 @@ class SparseGraph(Graph):
 
     Edge e makes `senders[e]` a neighbour of `receivers[e]`, with weight `weights[e]`; a receiver equal to `size` marks
     an unused slot. `latents`, of shape (n, 1), holds each node's number in the graph that it came from. It holds the
-    latent points instead if `as_graph` was given any, and in a draw with `Bernoulli(sparse=True)`.
+    latent points instead if `as_graph` was given any, in a point cloud, and in a draw with `Bernoulli(sparse=True)`.
 
     `nodes` is a NumPy array of the nodes' labels, if they had any. It stays on the host: inside `jit` and other
     transformations, and in a graph that they return, it is None.
@@ -62,6 +62,7 @@ class SparseGraph(Graph):
         is_loop = self.senders == self.receivers
         if not loops:
             return SparseEdges(self.senders, jnp.where(is_loop, self.size, self.receivers), self.weights, self.size)
+        # Every node gets a slot for a new loop, which stays unused if the node has a loop already.
         nodes = jnp.arange(self.size, dtype=self.senders.dtype)
         lacking = nodes.at[jnp.where(is_loop, self.receivers, self.size)].set(self.size, mode="drop")
         weights = jnp.append(self.weights, jnp.ones(self.size, self.weights.dtype))
@@ -78,8 +79,8 @@ class SparseGraph(Graph):
         return empty.at[slots].set(self.weights, mode="drop"), empty.astype(bool).at[slots].set(True, mode="drop")
 
     def _reorder(self, order: Array) -> Self:
-        names = jnp.append(jnp.argsort(order), self.size)
-        senders, receivers = names[self.senders], names[self.receivers]
+        new_numbers = jnp.append(jnp.argsort(order), self.size)  # The last entry keeps an unused slot unused.
+        senders, receivers = new_numbers[self.senders], new_numbers[self.receivers]
         senders, receivers, weights = take((senders, receivers, self.weights), jnp.lexsort((senders, receivers)))
         latents, noise, numbers = take((self.latents, self.noise, self.numbers), order)
         nodes = self.nodes[np.asarray(order)] if self.nodes is not None and _checks.is_concrete(order) else None

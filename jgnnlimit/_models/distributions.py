@@ -95,8 +95,9 @@ class Continuous(Distribution):
     """What the distributions that offer a `Cube` share."""
 
     cube_dim: int
-    extent: float | None = None  # The length in latent space of the cube's longest axis, where it is known.
-    density_varies = False  # Otherwise even points of the cube map to even points of P.
+    # The length in latent space of the cube's longest axis: None if unknown, and inf if no Gauss rule suits the map.
+    extent: float | None = None
+    density_varies = False  # If False, the density on the cube is constant, so `place` maps uniform points to P.
 
     def analytic(self) -> bool:
         """Whether the map from the cube and the density are certain to be smooth."""
@@ -185,8 +186,9 @@ class Sphere(Continuous, Cube):
         circle = jnp.column_stack([jnp.cos(2 * jnp.pi * unit[:, 0]), jnp.sin(2 * jnp.pi * unit[:, 0])])
         if self.dim == 2:
             return circle
-        squared = 4 * unit[:, 1:] * (1 - unit[:, 1:])  # By Archimedes' theorem, the height is uniform.
-        return jnp.column_stack([circle * jnp.sqrt(jnp.maximum(squared, 1e-30)), 2 * unit[:, 1] - 1])
+        # By Archimedes' theorem, the height 2u - 1 is uniform. The floor keeps the derivative finite at the poles.
+        radius = jnp.sqrt(jnp.maximum(4 * unit[:, 1:] * (1 - unit[:, 1:]), 1e-30))
+        return jnp.column_stack([circle * radius, 2 * unit[:, 1] - 1])
 
     def contains(self, points: Array) -> Array:
         return jnp.abs((points**2).sum(1) - 1) <= 8 * jnp.finfo(points.dtype).eps
@@ -223,6 +225,7 @@ class Density(Continuous, Cube):
         return self.base.intrinsic_dim
 
     def _argument(self, name: str) -> object:
+        # The argument `density` is stored as `function`, because a method has its name.
         return self.function if name == "density" else super()._argument(name)
 
     def analytic(self) -> bool:
@@ -247,7 +250,7 @@ class Density(Continuous, Cube):
         return self.base.contains(points) & (jax.vmap(self.function)(points) > 0)
 
     def sample_cube(self, key: Array, n: int) -> Array:
-        """Rejection sampling: each round proposes n points, which fill those places that are still empty."""
+        """Rejection sampling: each round proposes n points for the rows still empty. After 10⁶ rounds they stay NaN."""
 
         def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             trial, units, done = state
@@ -329,10 +332,11 @@ def draw_labels(key: Array, masses: Array, n: int) -> Array:
     Such tiny masses are drawn in two steps: a coin decides on their group, and a second draw picks one within it.
     """
     masses = lax.stop_gradient(masses)
+    # The second bound keeps all tiny masses together under 1/16, however many there are.
     tiny = masses < min(4 * float(jnp.finfo(masses.dtype).eps), 1 / 16 / len(masses))
 
     def among(allowed: Array, key: Array, masses: Array) -> Array:
-        """A draw that lands on a forbidden index by rounding moves to the nearest allowed one before it."""
+        """Draw by `masses`. An index that is not allowed moves to the nearest allowed one before it, or the first."""
         nearest = lax.cummax(jnp.where(allowed, jnp.arange(len(masses)), jnp.argmax(allowed)))
         return nearest[jax.random.choice(key, len(masses), (n,), p=masses)]
 
@@ -349,8 +353,9 @@ class Sampler(Distribution):
         shape = jax.eval_shape(lambda key: self.sample(key, 3), jax.random.key(0)).shape
         if len(shape) != 2 or shape[0] != 3:
             raise ValueError(f"distribution must sample an array of shape (n, dim), got {shape} for n = 3")
-        self.dim, traced = shape[1], jax.jit(lambda key: self.sample(key, 64))
-        first, second = (traced(jax.random.key(seed)) for seed in range(2))
+        # Under jit, whatever NumPy draws is a constant. Only a single atom may give the same points for two keys.
+        self.dim, compiled = shape[1], jax.jit(lambda key: self.sample(key, 64))
+        first, second = (compiled(jax.random.key(seed)) for seed in range(2))
         if _checks.is_concrete(first) and np.array_equal(first, second) and np.ptp(first, 0).any():
             raise ValueError(
                 "distribution ignores its key, so all graphs would be equal; draw with jax.random, not NumPy"
@@ -369,7 +374,7 @@ class TracedSampler(Distribution):
     def sample(self, key: Array, n: int) -> Array:
         if n == self.size:
             return self.draw(key)
-        keys = jax.random.split(key, 1 + -(-n // self.size))
+        keys = jax.random.split(key, 1 + math.ceil(n / self.size))
         points = lax.map(self.draw, keys[1:]).reshape(-1, self.dim)
         return points if n == len(points) else jax.random.choice(keys[0], points, (n,), replace=False)
 
@@ -385,6 +390,6 @@ def as_distribution(distribution: Any) -> Distribution:
         )
     if not hasattr(distribution, "sample"):
         return Sampler(distribution)
-    if jax.tree_util.all_leaves([distribution]):
+    if jax.tree_util.all_leaves([distribution]):  # The object is no pytree, so it has no arrays to keep as leaves.
         return Sampler(distribution.sample)
     return Sampler(jax.tree_util.Partial(type(distribution).sample, distribution))

@@ -1,7 +1,7 @@
 """The mean of the kernel over pairs of nodes, ∬ W dP dP, which turns a mean degree into a sparsity.
 
-It is exact for a few atoms. Otherwise it is the mean over many small independent samples, in each of which all pairs
-count. Many points are needed for the variation of the degree between nodes, and far more pairs for a narrow kernel.
+It is exact for a few atoms. Otherwise it is the mean over many small independent samples, each of which pairs all of
+its first half with all of its second. A degree that varies needs many points, and a narrow kernel far more pairs.
 """
 
 import jax
@@ -15,8 +15,7 @@ from jgnnlimit._models.distributions import Atomic, Distribution
 from jgnnlimit._reductions.offers import Kernel, offers
 
 _MOST_ATOMS = 4096
-# So many samples are drawn, of so many points each.
-_SAMPLES, _POINTS = 1 << 14, 128
+_SAMPLES, _POINTS = 1 << 14, 128  # So many samples are drawn, of so many points each.
 _LARGEST_ERROR = 0.01  # The standard error may be at most this share of the mean.
 
 

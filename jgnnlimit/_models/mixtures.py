@@ -14,7 +14,7 @@ from jgnnlimit import _checks
 from jgnnlimit._models.distributions import Continuous, Cube, Distribution, as_distribution, draw_labels
 from jgnnlimit._reductions.offers import offers
 
-# In low dimension, a standard normal variable t is laid out on the unit interval as sigmoid(t / _STRETCH).
+# In up to three dimensions, a standard normal variable t is laid out on the unit interval as u = sigmoid(t / _STRETCH).
 _STRETCH = 0.9
 
 
@@ -43,7 +43,8 @@ class Normal(Continuous, Cube):
                 raise ValueError(f"{name} must be finite")
         if _checks.is_concrete(self.scale) and np.min(self.scale) < 0:
             raise ValueError(f"scale must not be negative, got {np.min(self.scale)}")
-        # A Gauss rule needs a smooth map with a density. In higher dimension Sobol points need equal weights.
+        # A Gauss rule gets the logit as its map, and a density that corrects it. In more than three dimensions, Sobol
+        # points get the normal quantile function, under which they keep equal weights.
         self.density_varies = self.dim <= 3
         self.extent = None if self.density_varies else math.inf
 
@@ -60,7 +61,7 @@ class Normal(Continuous, Cube):
         if not self.density_varies:
             return super().density(unit)
         t = self._standard(unit)
-        # One exponential of all terms underflows only where the density itself does.
+        # This is exp(-t² / 2) times dt/du ∝ cosh². As one exponential, it underflows only where the product does.
         return jnp.exp((2 * jnp.log(jnp.cosh(t / (2 * _STRETCH))) - t**2 / 2).sum(1))
 
     def in_support(self, unit: Array) -> Array:
@@ -87,7 +88,7 @@ class Mixture(Distribution):
     The limit integrates each part by its own rule, so a rare or narrow part is never missed.
 
     Args:
-        parts: Distributions of one dimension.
+        parts: Distributions with the same `dim`.
         masses: Equal by default, and scaled to sum to one.
 
     Examples:

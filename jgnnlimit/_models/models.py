@@ -61,6 +61,7 @@ class Bernoulli(PyTreeObject):
             self.mean_degree = static_sparsity(_checks.positive(mean_degree, "mean_degree"))
 
     def at(self, n: int) -> float | Array:
+        """The sparsity at n nodes. With `mean_degree` this is 1, and only the model's `sparsity_at` knows α."""
         return _sparsity(self.sparsity(n)) if callable(self.sparsity) else self.sparsity
 
 
@@ -114,9 +115,9 @@ class Model(PyTreeObject):
         return True
 
     def smallest_size(self) -> int:
-        """Where a search may start: a sparsity such as 300 / n is valid only from some size on."""
-        valid = next((2**power for power in range(8, 29) if self.has_sparsity_at(2**power)), 2)
-        return 2 + bisect.bisect_left(range(2, valid), True, key=self.has_sparsity_at)
+        """Where a search for a size may start: a sparsity such as 300 / n is valid only from some size on."""
+        valid_size = next((2**power for power in range(8, 29) if self.has_sparsity_at(2**power)), 2)
+        return 2 + bisect.bisect_left(range(2, valid_size), True, key=self.has_sparsity_at)
 
     def traced(self, size: int) -> Self:
         """The same model with the user's functions traced, as compiled code takes it.
@@ -130,11 +131,11 @@ class Model(PyTreeObject):
         return graph
 
     def node_shapes(self) -> tuple[jax.ShapeDtypeStruct, jax.ShapeDtypeStruct | None]:
-        """One row of latents, and one of noise. Here nodes are known by their numbers."""
+        """The shapes of one row of latents and one of noise. By default a node's latent point is its number."""
         return jax.ShapeDtypeStruct((1, 1), jnp.int32), None
 
     def draw(self, key: Array, size: int, count: Array | None, sparsity: float | Array | None) -> Graph:
-        """Draw `size` nodes, of which all after the first `count` are padding."""
+        """Draw `size` nodes. All after the first `count` are padding, so that several sizes share compiled code."""
         raise NotImplementedError
 
 
@@ -189,15 +190,15 @@ class RandomGraphModel(Model):
     def sparsity_at(self, n: int) -> float | Array | None:
         if self.edges is None or self.edges.mean_degree is None or self._ceiling is None:
             return super().sparsity_at(n)
-        # The kernel's own scale cancels here, so α itself may exceed 1.
+        # Only α W must stay at most 1, not α itself. That holds from `min_n` nodes on, with 1e-6 allowed for rounding.
         degree = self.edges.mean_degree
-        least = degree * self._ceiling / self._mean_weight
-        if least > n * (1 + 1e-6):
+        min_n = degree * self._ceiling / self._mean_weight
+        if min_n > n * (1 + 1e-6):
             raise ValueError(
-                f"a mean degree of {degree:g} on {n} nodes needs edge probabilities of up to {least / n:.3g}, above 1; "
-                f"lower it, or take at least {math.ceil(least * (1 - 1e-6))} nodes"
+                f"a mean degree of {degree:g} on {n} nodes needs edge probabilities of up to {min_n / n:.3g}, above 1; "
+                f"lower it, or take at least {math.ceil(min_n * (1 - 1e-6))} nodes"
             )
-        return degree / (max(n, least) * self._mean_weight)
+        return degree / (max(n, min_n) * self._mean_weight)
 
     def degree_trend(self) -> Literal["falling", "constant", "growing"]:
         """What the mean degree does on ever larger graphs. One that cannot be evaluated there counts as growing."""
@@ -245,8 +246,8 @@ class RandomGraphModel(Model):
         if self.edges is not None:
             tags = jax.random.bits(jax.random.fold_in(key, 2**31 - 1), (size, 2), "uint32")
             return BernoulliGraph(self.kernel, latents, tags, sparsity=jnp.asarray(sparsity), **options)
-        few = 0 if self.quadratic else min(_MOST_BLOCKS, size // 2)
-        if offers(distribution, Atomic) and len(distribution.points) <= few:
+        most_blocks = 0 if self.quadratic else min(_MOST_BLOCKS, size // 2)
+        if offers(distribution, Atomic) and len(distribution.points) <= most_blocks:
             return BlockGraph(self.kernel, distribution.points, distribution.sample_labels(key, size), **options)
         return WeightedGraph(self.kernel, latents, side=self.side, **options)
 

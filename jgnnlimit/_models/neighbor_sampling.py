@@ -81,11 +81,11 @@ def _keep(model: NeighborSampling, key: Array, fanout: Array) -> SparseGraph:
     graph, starts = model.graph, model._starts
     total = len(graph.senders)
     places = jnp.arange(total, dtype="int32")
-    # The step that fills a place swaps it with a later one of the same node, or with itself.
+    # Each place in the list draws in advance the place to swap with: a later one of the same node, or itself.
     ends = starts.at[graph.receivers + 1].get(mode="clip")
     partners = jax.random.randint(key, (total,), places, ends, "int32")
 
-    # The nodes that drop edges come first. The others get a start past the end of the list, where nothing is written.
+    # By falling degree, the nodes that drop edges come first. The others start past the end, where nothing is written.
     drops_edges = jnp.diff(starts)[model._by_degree] > fanout
     firsts = jnp.where(drops_edges, starts[model._by_degree], total)
     groups = jnp.pad(firsts, (0, -len(firsts) % _SHUFFLED_TOGETHER), constant_values=total)
@@ -99,6 +99,7 @@ def _keep(model: NeighborSampling, key: Array, fanout: Array) -> SparseGraph:
 
         return lax.fori_loop(jnp.int32(0), jnp.int32(fanout), swap, order)
 
-    order = lax.fori_loop(0, -(-drops_edges.sum() // _SHUFFLED_TOGETHER), shuffle, places)
+    groups_to_shuffle = -(-drops_edges.sum() // _SHUFFLED_TOGETHER)
+    order = lax.fori_loop(0, groups_to_shuffle, shuffle, places)
     receivers = jnp.where(places - starts[graph.receivers] < fanout, graph.receivers, graph.size)
     return graph.replace(senders=graph.senders[order], receivers=receivers, weights=graph.weights[order])

@@ -1,4 +1,4 @@
-"""Point clouds: nodes are drawn from P, and hear those that lie near them."""
+"""Point clouds: nodes are drawn from P, and each one hears (gets messages from) those that lie near it."""
 
 from collections.abc import Callable
 
@@ -22,7 +22,7 @@ _PILOT = 1 << 14  # Points from which the number of edges within a radius is est
 
 
 class PointCloud(RandomGraphModel):
-    """What `point_cloud` returns. To the limit, it is a `kernel` of zeros and ones whose edges are all drawn."""
+    """What `point_cloud` returns. Its limit is that of Bernoulli edges under a `kernel` of zeros and ones."""
 
     def __init__(
         self,
@@ -58,7 +58,8 @@ class PointCloud(RandomGraphModel):
         overflowed = _checks.is_concrete(graph) and np.isnan(graph.weights[0]) and np.isfinite(graph.latents).all()
         if self.radius is None or not overflowed:
             return graph
-        return self.with_fields(_chance=self._chance._replace(mean=2 * self._chance.mean)).sample(key, n)
+        doubled = self._chance._replace(mean=2 * self._chance.mean)
+        return self.with_fields(_chance=doubled).sample(key, n)
 
     def draw(self, key: Array, size: int, count: Array | None, sparsity: float | Array | None) -> Graph:
         latents, noise = self.draw_nodes(key, size)
@@ -74,7 +75,7 @@ class PointCloud(RandomGraphModel):
         return SparseGraph(senders, receivers, weights, latents, self_loops=self.self_loops, noise=noise)
 
     def degree(self, n: int) -> int:
-        """How many other nodes each of n nodes hears, where that is not random."""
+        """How many other nodes each of n nodes hears, with `share` or `neighbors`."""
         return round(self.share * (n - 1)) if self.share is not None else min(self.neighbors or 0, n - 1)
 
 

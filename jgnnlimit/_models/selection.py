@@ -31,7 +31,7 @@ def choose(key: Array, total: int, count: int) -> Array:
 
 def smallest(words: Array, count: int) -> Array:
     """`argsort(words)[:count]`. Of uniform words, only those under a threshold are sorted."""
-    expected = 2 * count + 64
+    expected = 2 * count + 64  # So many fall under the threshold on average, so fewer than `count` almost never do.
     marked = words < jnp.uint32(min(2**32 * expected // len(words), 2**32 - 1))
     _, members, found = _sort_marked(words, marked, 2 * expected)
     return _or_sort(members[:count], (found < count) | (found > len(members)), words, jnp.arange(count))
@@ -41,8 +41,10 @@ def at_ranks(words: Array, ranks: Array) -> Array:
     """`argsort(words)[ranks]`. Of uniform words, only the small buckets that hold those ranks are sorted."""
     bits = len(words).bit_length() - 2  # A bucket holds two to four words on average.
     buckets = (words >> (32 - bits)).astype("int32")
-    wanted, rank_within = _locate(jnp.zeros(1 << bits, "int32").at[buckets].add(1), ranks)
+    bucket_sizes = jnp.zeros(1 << bits, "int32").at[buckets].add(1)
+    wanted, rank_within = _locate(bucket_sizes, ranks)
     marked = jnp.zeros(1 << bits, bool).at[wanted].set(True)[buckets]
+    # The bucket of a given word holds that word and two to four others on average, so six for each leave room to spare.
     member_words, members, found = _sort_marked(words, marked, 6 * len(ranks) + 128)
     starts = jnp.searchsorted(member_words, wanted.astype("uint32") << (32 - bits))
     return _or_sort(members[starts + rank_within], found > len(members), words, ranks)
@@ -51,7 +53,7 @@ def at_ranks(words: Array, ranks: Array) -> Array:
 def _sort_marked(words: Array, marked: Array, room: int) -> tuple[Array, Array, Array]:
     """The first `room` marked words in order of size, their places, and how many are marked in all."""
     slots, found = jnp.arange(room, dtype="int32"), marked.sum(dtype="int32")
-    places, _ = _locate(marked, slots)
+    places, _ = _locate(marked, slots)  # As bins of size 0 or 1, the marks give the place of each marked word.
     return *lax.sort_key_val(jnp.where(slots < found, words[places], jnp.uint32(2**32 - 1)), places), found
 
 

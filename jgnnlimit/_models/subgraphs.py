@@ -20,7 +20,7 @@ class WholeGraphModel(Model):
     The edges are kept sorted by receiver, so those into node i are the range `_starts[i] : _starts[i + 1]`.
     """
 
-    full_size: int  # The size at which a draw is the whole graph.
+    full_size: int
 
     def __init__(self, graph: object) -> None:
         graph = graph if isinstance(graph, SparseGraph) else as_graph(graph)
@@ -89,7 +89,7 @@ class SubgraphModel(WholeGraphModel):
         )
 
     def _edges_into(self, nodes: Array) -> Array:
-        """The increasing indices of the edges into these nodes, padded to a static length with one out of bounds."""
+        """The increasing indices of the edges into these nodes, padded to a static length with an invalid index."""
         total, room = len(self.graph.senders), self._degree_sums.most_edges(len(nodes))
         if 2 * room >= total:  # Selecting would save little, so take all edges. `draw` drops the others.
             return jnp.arange(total, dtype="int32")

@@ -1,7 +1,7 @@
 """The uniform distribution on a triangle mesh.
 
 The faces are put in order along a space-filling curve, and each gets a strip of the unit square as wide as its share of
-the area. Points that are even on the square, as Sobol points are, then give every patch of the surface its due.
+the area. Points that are evenly spread on the square, as Sobol points are, are then evenly spread on the surface.
 """
 
 import math
@@ -53,7 +53,7 @@ class Surface(Continuous, Cube):
                 raise ValueError("the mesh has no area: the three corners of every face lie on a line")
             faces = faces[_along_curve(points[faces].mean(1))]
             self.faces = jnp.asarray(faces, "int32")
-            # For searches: where in `faces` each vertex that is in use first appears, and the faces around each face.
+            # For the search for maxima: each used vertex as an index into `faces.ravel()`, and each face's neighbours.
             self.corners = jnp.asarray(np.sort(np.unique(faces, return_index=True)[1]), "int32")
             self.nearby = jnp.asarray(_nearby(points[faces].mean(1)), "int32")
 
@@ -89,11 +89,12 @@ class Surface(Continuous, Cube):
         return face, 1 - (ends[face] - position) / areas[face]
 
     def point_on(self, face: Array, weights: Array) -> Array:
-        """The point of one face that has these weights on its corners."""
+        """The point of one face that has the barycentric coordinates `weights`."""
         # Staying a few roundings inside keeps a value that holds only on an edge out of an essential supremum.
         margin = 4 * jnp.finfo(weights.dtype).eps
         corners = self.vertices[self.faces[face]]
-        return corners[0] + ((weights * (1 - 3 * margin) + margin)[:, None] * (corners - corners[0])).sum(0)
+        inside = weights * (1 - 3 * margin) + margin
+        return corners[0] + (inside[:, None] * (corners - corners[0])).sum(0)
 
     def _on_faces(self, face: Array, across: Array, along: Array) -> Array:
         """Map the unit square to triangles, keeping areas in proportion. `across` leads away from the first corner."""
@@ -122,7 +123,7 @@ def _checked_faces(faces: ArrayLike, vertices: int) -> np.ndarray:
 
 
 def _has_area(corners: np.ndarray) -> np.ndarray:
-    """Whether each triangle is higher than rounding could make one whose corners lie on a line."""
+    """Whether each triangle's height over its longest side is more than the rounding of its corners could cause."""
     rounding = 2 * np.finfo(corners.dtype).eps * np.abs(corners).max((1, 2))
     corners = np.pad(corners.astype(float), ((0, 0), (0, 0), (0, 3 - corners.shape[2])))
     sides = corners - np.roll(corners, 1, axis=1)
