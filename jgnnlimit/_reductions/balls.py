@@ -25,7 +25,8 @@ def winners(edges: Edges, centres: Array, radii: Array, function: PairFunction, 
     """As `edges.pair_winners`, for edges that join no source outside a target's ball."""
     edges, centres, radii, own, others = lax.stop_gradient((edges, centres, radii, own, others))
     runs, masses = split((edges.sources, others), _RUN), split(edges.masses, _RUN, fill="constant")
-    low, high = _boxes(runs[0][0], masses)
+    (points, *_), _ = runs
+    low, high = _boxes(points, masses)
 
     def of_target(target: PyTree, own: PyTree, centre: Array, radius: Array) -> Array:
         def on_edge(source: PyTree, other: Array) -> tuple[Array, Array]:
@@ -41,7 +42,8 @@ def winners(edges: Edges, centres: Array, radii: Array, function: PairFunction, 
         # Each place in a run keeps its own best, so that the loop reduces over no axis.
         like = jax.eval_shape(jax.vmap(on_edge), *take(runs, 0))[0]
         start = jnp.full(like.shape, -jnp.inf, like.dtype), jnp.full(like.shape, -1, "int32")
-        best, run = _fold(visit, start, ~(_nearest(low, high, centre) > 1.001 * radius**2))
+        is_far = _nearest(low, high, centre) > 1.001 * radius**2  # The factor allows for rounding.
+        best, run = _fold(visit, start, ~is_far)
         is_top, index = (best == best.max(0)) & (run >= 0), run * _RUN + jnp.arange(_RUN)[:, None]
         return jnp.where(is_top.any(0), jnp.where(is_top, index, len(others)).min(0), -1)
 
@@ -86,6 +88,7 @@ def _bisect(squared: Array, masses: Array, share: float) -> tuple[Array, Array]:
         suffices = masses.sum(where=squared <= middle) >= share
         return jnp.where(suffices, bounds[0], middle), jnp.where(suffices, middle, bounds[1])
 
+    # The bounds start a factor of 2^46 apart, and nine halvings of its logarithm leave 1.06.
     largest = squared.max(where=masses > 0, initial=0)
     return lax.fori_loop(0, 9, halve, (largest * jnp.finfo("float32").eps ** 2, largest))
 

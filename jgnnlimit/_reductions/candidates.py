@@ -69,13 +69,13 @@ def prune(
     may not use itself as a source.
     """
     centre, stretch = (low + high) / 2, jnp.sqrt(rate)
-    half = jnp.maximum(high - centre, centre - low) * stretch
+    half_sides = jnp.maximum(high - centre, centre - low) * stretch
     blocks, lanes = (span.length + BLOCK - 1) // BLOCK, jnp.arange(BLOCK, dtype="int32")
 
     def scores_of(sources: Store) -> _Scores:
         *coordinates, logs, _ = sources.table
         offsets = [(y - centre[k]) * stretch for k, y in enumerate(coordinates)]
-        farthest = _total([(jnp.abs(offset) + half[k]) ** 2 for k, offset in enumerate(offsets)])
+        farthest = _total([(jnp.abs(offset) + half_sides[k]) ** 2 for k, offset in enumerate(offsets)])
         limits = jnp.finfo(logs.dtype)
         # A weight that underflows cancels its message, however large, so such a message counts as at most 1.
         underflow = jnp.where(farthest > -float(np.log(limits.tiny)) - 1, jnp.maximum(logs, 0), 0)
@@ -105,7 +105,7 @@ def prune(
         survives = jnp.zeros(BLOCK, bool)
         for rival, least_score in leaders:
             # This is the most that a source can gain on the leader between the centre and a corner.
-            gain = 2 * _total([jnp.abs(offset - rival[k]) * half[k] for k, offset in enumerate(offsets)])
+            gain = 2 * _total([jnp.abs(offset - rival[k]) * half_sides[k] for k, offset in enumerate(offsets)])
             survives |= score + slack + jnp.where(least_score > -jnp.inf, gain, 0) >= least_score
         order, added = _true_lanes(survives & (block * BLOCK + lanes < span.length))
         kept = Store(jnp.stack([_gather(row, order) for row in sources.table]), _gather(sources.numbers, order))
@@ -123,7 +123,7 @@ def compare(
     state: tuple[Array, Array],
     unsettled: Callable[[Array], Array],
 ) -> tuple[tuple[Array, Array], Array]:
-    """Improve the targets' maxima and winners with a list, while `unsettled(maxima)`, and count the sources read.
+    """Improve the (maxima, winners) of `state` with a list, while `unsettled(maxima)`, and count the sources read.
 
     `targets` has shape (dim, nodes), and `selves` holds the source that each may not use.
     """
@@ -141,7 +141,11 @@ def compare(
             best, winners = jnp.where(better, products[j], best), jnp.where(better, numbers[j], winners)
         return (best, winners), done + _RUN
 
-    return lax.while_loop(lambda loop: (loop[1] < span.length) & unsettled(loop[0][0]), step, (state, jnp.int32(0)))
+    def goes_on(loop: tuple[tuple[Array, Array], Array]) -> Array:
+        (best, _), done = loop
+        return (done < span.length) & unsettled(best)
+
+    return lax.while_loop(goes_on, step, (state, jnp.int32(0)))
 
 
 def _true_lanes(flags: Array) -> tuple[Array, Array]:

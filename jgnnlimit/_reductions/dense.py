@@ -15,8 +15,8 @@ from jgnnlimit._reductions.repair import repair
 from jgnnlimit._reductions.tiles import divide, map_tiles, take, with_derivative_of
 from jgnnlimit._reductions.unroll import on_all_pairs
 
-_BLOCK = 16  # Blocks of this size on the diagonal, which is read anyway, bound a row's Σ w|m| from below.
-_DOMINANCE = 8  # A loop may be subtracted from a sum of which it is at most this multiple.
+_BLOCK = 16  # A row's Σ w|m| is bounded from below by its terms in a diagonal block of this size.
+_DOMINANCE = 8  # Subtracting a loop's term keeps enough digits if it is at most this multiple of the other terms.
 
 
 class DenseEdges(Edges):
@@ -92,11 +92,12 @@ class DenseEdges(Edges):
         return 2 * self.tile_shape()[0]
 
     def sums(self, messages: Array) -> Array:
-        whole = self.presence is None and self.mesh is None
-        if whole and not self.skip_self:
+        is_plain = self.presence is None and self.mesh is None
+        if is_plain and not self.skip_self:
             return _product(self.weights, messages)
-        if not whole or len(self.weights) <= max(self.tile_shape()[0], _BLOCK):
+        if not is_plain or len(self.weights) <= max(self.tile_shape()[0], _BLOCK):
             return self._tiled_sums(self.targets, messages)
+        # The sums are bilinear, so their derivative is one term in the weights plus one in the messages.
         fixed, constants = lax.stop_gradient((self, messages))
         in_weights = jnp.where(self.sources[:, None] == self.sources, 0, self.weights) @ constants
         in_messages = fixed._tiled_sums(fixed.targets, messages)
@@ -107,9 +108,9 @@ class DenseEdges(Edges):
 
     def _sums_less_loops(self, messages: Array) -> Array:
         """One product with the whole matrix, less the diagonal's part. Rows in which that loses digits are redone."""
-        loops, nearby = _near_diagonal(self.weights, jnp.abs(messages))
+        loops, lower_bound = _near_diagonal(self.weights, jnp.abs(messages))
         sums = _product(self.weights, messages) - loops * messages
-        safe = (jnp.abs(loops * messages) <= _DOMINANCE * jnp.maximum(jnp.abs(sums), nearby)).all(1)
+        safe = (jnp.abs(loops * messages) <= _DOMINANCE * jnp.maximum(jnp.abs(sums), lower_bound)).all(1)
         height, _ = self.tile_shape()
         return repair(sums, ~safe, lambda rows: self._tiled_sums(take(self.targets, rows), messages), height)
 
@@ -133,10 +134,10 @@ class DenseEdges(Edges):
                 logits = jnp.where(c == 0, -jnp.inf, logits)
                 shift = jnp.maximum(lax.stop_gradient(logits).max(-1, keepdims=True), jnp.finfo(logits.dtype).min)
                 c = c * jnp.exp(logits - shift)
-            sums = jnp.stack([a @ m for a, m in zip(c, offers, strict=True)], 1)
+            sums = jnp.stack([a @ m for a, m in zip(c, sent_by_head, strict=True)], 1)
             return divide(sums[..., :-1], sums[..., -1:])
 
-        offers = jnp.unstack(with_ones(messages), axis=1)
+        sent_by_head = jnp.unstack(with_ones(messages), axis=1)
         height, _ = self.tile_shape(self._width(function, own, others))
         return map_tiles(jax.checkpoint(tile), (self.targets, own), height, self.mesh)
 
@@ -147,7 +148,7 @@ class DenseEdges(Edges):
 
 def _product(weights: Array, messages: Array) -> Array:
     """`weights @ messages`, in the forms that are fastest on a CPU."""
-    # Widths in multiples of 16 are fastest, so the extra channel of a ratio goes by itself.
+    # Widths in multiples of 16 are fastest, so a further channel, such as that of `with_ones`, goes by itself.
     has_extra_channel = messages.shape[1] % 16 == 1 and messages.shape[1] > 1
     parts = [messages[:, :-1], messages[:, -1:]] if has_extra_channel else [messages]
     value = jnp.hstack([weights @ part for part in parts])

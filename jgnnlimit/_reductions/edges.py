@@ -25,7 +25,7 @@ from jgnnlimit._reductions import tiles
 from jgnnlimit._reductions.tiles import divide, length, map_tiles, split, take, with_derivative_of
 from jgnnlimit._reductions.unroll import on_all_pairs
 
-PairFunction = Callable[[Any, Array, Array], Any]
+PairFunction = Callable[[Any, Array, Array], Any]  # It takes a target's `own` row, a source's row of `others`, and w.
 # An array of more values than this is taken to hold parameters, which all pairs share.
 _WIDEST = 1024
 
@@ -88,9 +88,8 @@ class Edges(PyTreeObject):
     def _tiled_sums(self, targets: PyTree, messages: Array) -> Array:
         def tile(targets: PyTree, sources: PyTree, masses: Array) -> Array:
             weight, presence = on_all_pairs(self.pair, targets, sources[0])
-            return (masses * sources[1].T) @ jnp.where(
-                presence, weight if presence.dtype == bool else weight * presence, 0
-            )
+            sent = masses * sources[1].T
+            return sent @ jnp.where(presence, weight if presence.dtype == bool else weight * presence, 0)
 
         return self._reduce(tile, _total, targets, (self.sources, messages), skip_zero_weights=True)
 
@@ -111,7 +110,7 @@ class Edges(PyTreeObject):
     def scan_max(self, messages: Array, *, locate: bool) -> tuple[Array, Array]:
         """The maxima, -inf without a neighbour, and if asked the index of the run of sources that holds each."""
         run = self.run_length()
-        # A channel of ones finds NaN weights, which enter as +inf; NaN itself marks absent edges, as it never wins.
+        # NaN marks absent edges, as it never wins. So a NaN weight enters as +inf, and a channel of ones detects it.
         runs, masses = split((self.sources, with_ones(messages)), run), split(self.masses, run, fill="constant")
         steps = len(masses) if self.active is None else -(-self.active // run)
 
@@ -133,11 +132,11 @@ class Edges(PyTreeObject):
             shape, dtype = (messages.shape[1] + 1, length(targets)), jnp.result_type(messages, self.masses)
             start = jnp.full(shape, -jnp.inf, dtype), jnp.zeros(shape, "int32")
             if skips is None:
-                best, found = lax.fori_loop(0, steps, step, start)
+                best, best_run = lax.fori_loop(0, steps, step, start)
             else:
                 (visited,) = jnp.nonzero(~skips, size=len(skips))
-                best, found = lax.fori_loop(0, (~skips).sum(), lambda k, state: step(visited[k], state), start)
-            return jnp.where(best[-1] == jnp.inf, jnp.nan, best[:-1]).T, found[:-1].T
+                best, best_run = lax.fori_loop(0, (~skips).sum(), lambda k, state: step(visited[k], state), start)
+            return jnp.where(best[-1] == jnp.inf, jnp.nan, best[:-1]).T, best_run[:-1].T
 
         return map_tiles(rows, self.targets, self._max_height(), self.mesh, self._active_targets(self.targets))
 
@@ -153,7 +152,7 @@ class Edges(PyTreeObject):
         """The maxima and their winners. The scan finds each winner's run, and an argmax finds it in that run."""
         edges, messages = lax.stop_gradient((self, messages))
         run = edges.run_length()
-        best, found = edges.scan_max(messages, locate=True)
+        best, best_run = edges.scan_max(messages, locate=True)
         runs, masses = split((edges.sources, messages), run), split(edges.masses, run, fill="constant")
 
         def within_run(target: PyTree, index: Array, channel: Array) -> Array:
@@ -162,7 +161,7 @@ class Edges(PyTreeObject):
             return index * run + jnp.argmax(products)
 
         per_target = jax.vmap(lambda target, row: jax.vmap(within_run, (None, 0, 0))(target, row, jnp.arange(len(row))))
-        index = map_tiles(lambda rows: per_target(*rows), (edges.targets, found), edges.tile_shape()[0], edges.mesh)
+        index = map_tiles(lambda rows: per_target(*rows), (edges.targets, best_run), edges.tile_shape()[0], edges.mesh)
         return best, jnp.where(best == -jnp.inf, -1, index)
 
     def products_at(self, winners: Array, messages: Array) -> Array:
@@ -210,11 +209,9 @@ class Edges(PyTreeObject):
     def pair_max(self, function: PairFunction, own: PyTree, others: Array) -> Array:
         """The maximum over neighbours of function(own_i, others_j, w_ij)."""
 
-        def one(target: PyTree, feature: PyTree, winner: Array, channel: Array) -> Array:
+        def one(target: PyTree, own: PyTree, winner: Array, channel: Array) -> Array:
             weight, _ = self.pair(target, take(self.sources, winner))
-            return jnp.where(
-                winner < 0, 0, function(feature, others[winner], jnp.where(winner < 0, 1, weight))[channel]
-            )
+            return jnp.where(winner < 0, 0, function(own, others[winner], jnp.where(winner < 0, 1, weight))[channel])
 
         winners = self.pair_winners(function, own, others)
         per_target = jax.vmap(jax.vmap(one, (None, None, 0, 0)), (0, 0, 0, None))
@@ -225,7 +222,7 @@ class Edges(PyTreeObject):
     def attend(self, function: PairFunction, own: PyTree, others: Array, messages: Array) -> Array:
         """The mean of messages of shape (sources, heads, width), under each head's weights c exp(logits).
 
-        `function` returns (c, logits), either of which may be None.
+        `function` returns a pair's factors c and its logits, one for each head. Either may be None.
         """
 
         def terms(targets: PyTree, sources: PyTree, masses: Array) -> tuple[Array, Any]:
@@ -245,7 +242,7 @@ class Edges(PyTreeObject):
             return weigh(c * jnp.exp(logits - shift), sources, masses), shift
 
         def merge(parts: tuple[Array, Array]) -> tuple[Array, Array]:
-            sums, shifts = parts
+            sums, shifts = parts  # A tile whose total weight, in the last channel, is 0 must not set the shift.
             shifts = jnp.where(sums[..., -1:, :] == 0, jnp.finfo(shifts.dtype).min, shifts)
             return (sums * jnp.exp(shifts - shifts.max(0))).sum(0), shifts.max(0)
 
@@ -266,7 +263,10 @@ class Edges(PyTreeObject):
         return divide(sums[..., :-1], sums[..., -1:])
 
     def _pair_values(self, function: PairFunction, targets: PyTree, sources: PyTree) -> tuple[Array, Array]:
-        """The function's value and the presence for all pairs. Each node is (what `pair` takes, its features)."""
+        """The function's value and the presence for all pairs. Each node is (what `pair` takes, its features).
+
+        An absent edge is given the weight 1, at which a function such as ln w and its derivative are finite.
+        """
 
         def one(target: PyTree, source: PyTree) -> tuple[Array, Array]:
             weight, presence = self.pair(target[0], source[0])

@@ -104,9 +104,10 @@ def _walk(
     budget_per_leaf: Array,
 ) -> _Walk:
     """Visit the cells depth first, with one list for each level, until the leaves or the budget run out."""
-    (total, size), room = tree.leaves.shape, count + candidates.BLOCK
+    (leaf_count, size), room = tree.leaves.shape, count + candidates.BLOCK  # Each list has `room` slots of the store.
     cells = np.array([len(level.low) for level in tree.levels], "int32")
-    first_cells, leaves_per_cell = jnp.asarray(cells.cumsum() - cells, "int32"), jnp.asarray(total // cells, "int32")
+    first_cells = jnp.asarray(cells.cumsum() - cells, "int32")
+    leaves_per_cell = jnp.asarray(leaf_count // cells, "int32")
     lows, highs = (jnp.concatenate(corners) for corners in zip(*tree.levels, strict=True))
 
     def visit(walk: _Walk) -> _Walk:
@@ -130,9 +131,9 @@ def _walk(
         following = jnp.where(descend, level + 1, (end % leaves_per_cell != 0).sum(dtype="int32"))
         return _Walk(end, following, walk.counts.at[level + 1].set(kept), store, found, budget)
 
-    found = jnp.zeros((total, size), rate.dtype), jnp.zeros((total, size), "int32")
+    found = jnp.zeros((leaf_count, size), rate.dtype), jnp.zeros((leaf_count, size), "int32")
     walk = _Walk(jnp.int32(0), jnp.int32(0), jnp.full(len(cells) + 1, count, "int32"), store, found, budget)
-    return lax.while_loop(lambda walk: (walk.leaf < total) & (walk.budget >= 0), visit, walk)
+    return lax.while_loop(lambda walk: (walk.leaf < leaf_count) & (walk.budget >= 0), visit, walk)
 
 
 def _leaf_maxima(
@@ -144,6 +145,6 @@ def _leaf_maxima(
     # Lists leave out messages that are zero, of the wrong sign, or lost to underflow. A target whose list gave it
     # nothing better than 0 has a maximum of at most 0, and reads all sources in order until one attains that.
     state, whole = (jnp.where(best == 0, -jnp.inf, best), winners), Span(jnp.int32(0), jnp.int32(count))
-    tied = state[0] == -jnp.inf
-    state, more = candidates.compare(store, whole, points, selves, rate, state, lambda best: (tied & (best < 0)).any())
+    unsure = state[0] == -jnp.inf
+    state, more = candidates.compare(store, whole, points, selves, rate, state, lambda top: (unsure & (top < 0)).any())
     return state, read + more

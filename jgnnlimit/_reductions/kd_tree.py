@@ -41,19 +41,19 @@ def _leaves(points: Array) -> Array:
     # There are `count` leaves of `size` points each, rounded up to a multiple of 8.
     count, size = 1 << halvings, -(-len(points) // (8 << halvings)) * 8
     slots = jnp.arange(count * size, dtype="uint32").reshape(count, size)
-    bins = (1 << 31) // slots.size
+    bins = (1 << 31) // slots.size  # A coordinate is rounded to so many values, so that the keys below fit 31 bits.
 
     def halve(step: Array, order: Array) -> Array:
-        cell, coordinates = jnp.arange(count) >> (halvings - step), points[order]
+        cell, coordinates = jnp.arange(count) >> (halvings - step), points[order]  # Each has a row for each leaf.
         low = jax.ops.segment_min(coordinates.min(1), cell, count)[cell]
         sides = jax.ops.segment_max(coordinates.max(1), cell, count)[cell] - low
         widest = jnp.arange(count), jnp.argmax(sides, 1)
         along = (points[order, widest[1][:, None]] - low[widest][:, None]) / sides[widest][:, None]
         bin_number = jnp.minimum((along * bins).astype("uint32"), bins - 1)
         # One integer holds the cell, the rounded coordinate and the place in the cell: one array sorts fastest.
-        span = jnp.uint32(slots.size) >> step.astype("uint32")
-        first = cell.astype("uint32")[:, None] * span
-        keys = lax.sort((first * bins + bin_number * span + slots - first).ravel(), is_stable=False)
-        return order.ravel()[first + keys.reshape(count, size) % span]
+        cell_size = jnp.uint32(slots.size) >> step.astype("uint32")
+        cell_start = cell.astype("uint32")[:, None] * cell_size
+        keys = lax.sort((cell_start * bins + bin_number * cell_size + slots - cell_start).ravel(), is_stable=False)
+        return order.ravel()[cell_start + keys.reshape(count, size) % cell_size]
 
     return lax.fori_loop(jnp.int32(0), jnp.int32(halvings), halve, (slots % len(points)).astype("int32"))

@@ -25,7 +25,7 @@ _SUMMED_AT_ONCE = 1 << 16
 
 
 class KernelEdges(Edges):
-    """w_ij = kernel(x_i, y_j).
+    """w_ij = kernel(x_i, y_j). Targets and sources are stored as (points, numbers).
 
     `side` is the expected extent of the points along an axis; None rules out the paths below n². With `skips_far`,
     tiles whose points are all out of a local kernel's reach are skipped, which pays if nearby points come together.
@@ -63,6 +63,7 @@ class KernelEdges(Edges):
             return super()._out_of_reach(targets, span, skip_zero_weights=skip_zero_weights)
         assert offers(self.kernel, Local)
         x, runs, kernel = lax.stop_gradient((jax.tree.leaves(targets)[0], split(self.sources[0], span), self.kernel))
+        # The factor allows for rounding. The slice drops the radius that a target may carry as a last coordinate.
         reach, x = 1.001 * jnp.max(kernel.reach(x)), x[:, : runs.shape[2]]
         gaps = jnp.maximum(jnp.maximum(runs.min(1) - x.max(0), x.min(0) - runs.max(1)), 0)  # Between bounding boxes.
         return ((gaps**2).sum(1) > reach**2) & ~jnp.isnan(x).any()
@@ -134,21 +135,20 @@ class BlockEdges(KernelEdges):
         self.atoms, self.labels = atoms, labels
 
     def _table(self) -> Array:
+        """The weights between blocks. A block is all the nodes on one atom."""
         return on_all_pairs(self.kernel, self.atoms, self.atoms).astype(self.masses.dtype)
 
     def _block_sums(self, terms: Array) -> Array:
-        blocks, runs = (
-            len(self.atoms),
-            jnp.arange(len(terms)) // _SUMMED_AT_ONCE,
-        )  # Short runs keep the digits at any n.
+        blocks = len(self.atoms)
+        runs = jnp.arange(len(terms)) // _SUMMED_AT_ONCE  # Short runs keep the digits at any n.
         parts = segment_sums(terms, runs * blocks + self.labels, -(-len(terms) // _SUMMED_AT_ONCE) * blocks)
         return parts.reshape(-1, blocks, terms.shape[1]).sum(0)
 
     def sums(self, messages: Array) -> Array:
         table, terms = self._table(), self.masses[:, None] * messages
         if self.skip_self:
-            # A node takes its own term out of its block's total. The largest term is kept apart, as it would not
-            # come out cleanly.
+            # A node takes its own term out of its block's total. The largest term is kept apart, as subtracting it
+            # could cancel the digits of the others.
             largest = segment_winners(jnp.abs(terms), self.labels, len(table))
             apart = jnp.take_along_axis(terms, largest, 0, mode="fill", fill_value=0)
             is_apart = largest[self.labels] == jnp.arange(len(terms))[:, None]
@@ -168,7 +168,7 @@ class BlockEdges(KernelEdges):
         nodes, labels = jnp.arange(count)[:, None], jnp.where(self.masses > 0, self.labels, blocks)
 
         def leaders(values: Array) -> tuple[Array, Array]:
-            """Each block's first winner, and the next best for that winner itself."""
+            """Each block's first winner, and the next best for that winner itself. `count` stands for none."""
             first = segment_winners(values, labels, blocks)
             second = segment_winners(jnp.where(nodes == first[labels], -jnp.inf, values), labels, blocks)
             return first, jnp.where(second == first, count, second)
@@ -246,7 +246,7 @@ class ExpectedEdges(KernelEdges):
     def mean(self, messages: Array) -> Array:
         return self.average(messages)
 
-    scan_max = Edges.scan_max
+    scan_max = Edges.scan_max  # The fast paths of `KernelEdges` would take the kernel's value for the weight.
 
 
 def _coin(first: Array, second: Array) -> Array:

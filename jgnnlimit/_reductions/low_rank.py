@@ -49,14 +49,14 @@ def _basis(side: float, scale: float, dim: int, eps: float) -> Basis | None:
     # The degree that reaches the rounding of float32 or of float64 grows linearly with the side over the scale.
     degree = int((10 if eps > 1e-10 else 17) + (4 if eps > 1e-10 else 6.5) * side / scale)
     nodes = np.cos(np.pi * (np.arange(degree) + 0.5) / degree)
-    values, vectors = np.linalg.eigh(np.exp(-(((nodes[:, None] - nodes) * side / 2 / scale) ** 2)))
-    functions = (vectors * np.sqrt(np.maximum(values, 0)))[:, ::-1]
+    eigenvalues, vectors = np.linalg.eigh(np.exp(-(((nodes[:, None] - nodes) * side / 2 / scale) ** 2)))
+    functions = (vectors * np.sqrt(np.maximum(eigenvalues, 0)))[:, ::-1]
     peaks = (functions**2).max(0)
     # Products are built one axis at a time, and dropped as soon as their peak falls below the rounding.
-    orders, sizes = np.zeros((1, 0), int), np.ones(1)
+    orders, term_peaks = np.zeros((1, 0), int), np.ones(1)
     for _ in range(dim):
-        term, order = np.nonzero(np.outer(sizes, peaks) > max(eps / 4, 1e-15))
-        orders, sizes = np.column_stack([orders[term], order]), sizes[term] * peaks[order]
+        term, order = np.nonzero(np.outer(term_peaks, peaks) > max(eps / 4, 1e-15))
+        orders, term_peaks = np.column_stack([orders[term], order]), term_peaks[term] * peaks[order]
         if len(orders) > _LARGEST_RANK:
             return None
     return Basis(side, np.polynomial.chebyshev.chebfit(nodes, functions[:, : orders.max() + 1], degree - 1), orders)
@@ -82,22 +82,21 @@ def sums(basis: Basis, targets: Array, sources: Array, terms: Array, *, skip_sel
         return jnp.hstack([terms, jnp.abs(lax.stop_gradient(terms))])
 
     def tile_moments(part: tuple[Array, Array]) -> tuple[Array, Array]:
+        """For a tile of sources and their terms m: Φ m beside Φ |m|, and Σ |m|."""
+        points, terms = part
         # A matrix product adds its terms one by one, which loses digits in a long sum. So it takes short runs.
-        runs = jnp.einsum(
-            "krn,rnc->rkc",
-            features(part[0]).reshape(len(basis.orders), -1, _RUN),
-            tiles.split(with_magnitudes(part[1]), _RUN),
-        )
-        return runs.sum(0), jnp.abs(lax.stop_gradient(part[1])).sum(0)
+        features_by_run = features(points).reshape(len(basis.orders), -1, _RUN)
+        runs = jnp.einsum("krn,rnc->rkc", features_by_run, tiles.split(with_magnitudes(terms), _RUN))
+        return runs.sum(0), jnp.abs(lax.stop_gradient(terms)).sum(0)
 
     size = -(-tiles.balanced(len(sources), size) // _RUN) * _RUN
     parts = tiles.split(sources, size), tiles.split(terms, size, fill="constant")
     moments, totals = (array.sum(0) for array in lax.map(jax.checkpoint(tile_moments), parts))
 
     def evaluate(part: tuple[Array, Array | None]) -> tuple[Array, Array]:
-        values, sizes = jnp.split(features(part[0]).T @ moments, 2, 1)
+        values, magnitudes = jnp.split(features(part[0]).T @ moments, 2, 1)
         own = 0 if part[1] is None else part[1]
-        inaccurate = sizes - jnp.abs(own) < _SMALLEST_SHARE * (totals + _OWN_ERROR * jnp.abs(own))
+        inaccurate = magnitudes - jnp.abs(own) < _SMALLEST_SHARE * (totals + _OWN_ERROR * jnp.abs(own))
         return values - own, inaccurate.any(1)
 
     values, inaccurate = tiles.map_tiles(jax.checkpoint(evaluate), (targets, terms if skip_self else None), size)

@@ -47,7 +47,7 @@ class Positive(Protocol):
 
 
 class BuiltIn(Protocol):
-    """W is one of the package's formulas: it is valid, has a finite derivative at x = y, and hides no value."""
+    """W is one of the package's formulas: it is valid, has a finite derivative at x = y, and closes over nothing."""
 
 
 class Jumps(Protocol):
@@ -60,7 +60,7 @@ class Local(Protocol):
     """W is 0, or underflows, between points that are far apart."""
 
     def reach(self, targets: Array) -> float | Array:
-        """The distance beyond which it does: one for all targets, or one for each."""
+        """The distance beyond which W is 0 or underflows: one for all targets, or one for each."""
 
 
 def is_ball(kernel: object) -> bool:

@@ -24,12 +24,14 @@ def repair(values: Array, failed: Array, exact: Callable[[Array], Array], size: 
         # A while loop has no reverse derivative. Nested groups let both passes skip most of the rows in a few steps.
         if len(rows) <= size:
             return exact(rows)
-        groups = tiles.split(rows, -(-len(rows) // min(-(-len(rows) // size), _GROUPS)))
+        group_count = min(-(-len(rows) // size), _GROUPS)
+        groups = tiles.split(rows, -(-len(rows) // group_count))
         blank = jnp.zeros((groups.shape[1], values.shape[1]), values.dtype)
 
         @jax.checkpoint
         def group(part: tuple[Array, Array]) -> Array:
-            return lax.cond(part[1] > 0, first_rows, lambda *_: blank, *part)
+            rows, remaining = part
+            return lax.cond(remaining > 0, first_rows, lambda *_: blank, rows, remaining)
 
         results = lax.map(group, (groups, count - groups.shape[1] * jnp.arange(len(groups))))
         return results.reshape(-1, values.shape[1])[: len(rows)]

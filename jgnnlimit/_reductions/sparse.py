@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jgnnlimit._pytree import PyTree
-from jgnnlimit._reductions.edges import Edges, PairFunction
+from jgnnlimit._reductions.edges import Edges, PairFunction, with_ones
 from jgnnlimit._reductions.tiles import divide, take, with_derivative_of
 
 State = TypeVar("State")
@@ -31,7 +31,7 @@ def segment_sums(values: Array, segments: Array, count: int) -> Array:
 
 
 def _fixed_point_sums(sums: Array, sizes: Array, add_up: Callable[[Callable[[Array, Array], Array]], Array]) -> Array:
-    """Better sums, from `add_up(f)`, which sums f(terms, their segments) by segment.
+    """More exact `sums` of segments of these `sizes`. `add_up(f)` sums f(terms, their segments) by segment.
 
     Each term is written as two integers, a whole number of units and a fraction of one, which add up exactly.
     """
@@ -41,6 +41,7 @@ def _fixed_point_sums(sums: Array, sizes: Array, add_up: Callable[[Callable[[Arr
     # Masking with the bits of inf keeps only the exponent. The unit is then so large that no sum of integers overflows.
     power_of_two = (bound.view(integer) & jnp.array(jnp.inf, dtype).view(integer)).view(dtype)
     unit = jnp.maximum(power_of_two * 2.0 ** (4 - 8 * dtype.itemsize), jnp.finfo(dtype).tiny)
+    # A fraction counts in steps of 1 / parts, which are coarse enough that a segment's fractions cannot overflow.
     parts = 2.0 ** (8 * dtype.itemsize - 1) / jnp.maximum(sizes, 1).astype(dtype).reshape(-1, *[1] * (sums.ndim - 1))
 
     def digits(terms: Array, at: Array) -> Array:
@@ -63,7 +64,7 @@ class _EdgeChunk(NamedTuple):
     senders: Array
     receivers: Array
     weights: Array
-    places: Array  # In the whole list.
+    places: Array  # The edges' indices in the whole list.
 
 
 Terms = Callable[[_EdgeChunk], Array]  # One row for each edge of a chunk.
@@ -106,7 +107,7 @@ class SparseEdges(Edges):
         if self._shape_of(scores)[1] is not None:
             shift, _ = self._winners(lambda chunk: scores(chunk)[1])
             shift = jnp.maximum(shift, jnp.finfo(shift.dtype).min)
-        sent = jnp.concatenate([messages, jnp.ones_like(messages[..., :1])], -1)
+        sent = with_ones(messages)
 
         def terms(chunk: _EdgeChunk) -> Array:
             c, logits = scores(chunk)
@@ -123,7 +124,7 @@ class SparseEdges(Edges):
         lists = self.senders, self.receivers, self.weights
         senders, receivers, weights = (lax.dynamic_slice_in_dim(array, start, length) for array in lists)
         places = (start + jnp.arange(length)).astype("int32")
-        # The last chunk overlaps the one before it.
+        # The last chunk overlaps the one before it, so the edges that it repeats become padding.
         return _EdgeChunk(senders, jnp.where(places < index * length, self.size, receivers), weights, places)
 
     def _fold(self, step: Callable[[State, _EdgeChunk], State], state: State) -> State:
@@ -184,6 +185,7 @@ class SparseEdges(Edges):
 
     def _max(self, terms: Terms) -> Array:
         best, winners = self._winners(terms)
+        # Only the winning edge adds to this sum, so it equals the maximum and has its derivative.
         won = self._add_up(lambda chunk: jnp.where(winners[chunk.receivers] == chunk.places[:, None], terms(chunk), 0))
         return with_derivative_of(best, won)
 

@@ -66,7 +66,7 @@ def map_tiles(
     count = length(nodes)
     if mesh is not None:
         shared = devices.current(mesh)
-        padded = take(split(nodes, count + -count % shared.size), 0)
+        padded = take(split(nodes, count + -count % shared.size), 0)  # One tile, which the devices divide evenly.
         results = devices.share(lambda share: map_tiles(function, share, size), padded, shared)
         return jax.tree.map(lambda a: a[:count], results)
     if count < min(size, 256):

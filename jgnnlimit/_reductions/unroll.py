@@ -63,13 +63,13 @@ def _apply(equation: JaxprEqn, inputs: list[Any]) -> list[Any]:
 
     if _is_short(shape) and (name in _ELEMENTWISE or (name == "broadcast_in_dim" and shapes == [()])):
         # A scalar is a list of one, and is repeated to the length of the result.
-        lanes = [lane * (shape[0] // len(lane)) for lane in map(coordinates, inputs)]
+        vectors = [vector * (shape[0] // len(vector)) for vector in map(coordinates, inputs)]
         bind = functools.partial(equation.primitive.bind, **params)
-        return [[bind(*lane) for lane in zip(*lanes, strict=True)] if name in _ELEMENTWISE else lanes[0]]
+        return [[bind(*scalars) for scalars in zip(*vectors, strict=True)] if name in _ELEMENTWISE else vectors[0]]
     if inputs and all(map(_is_short, shapes)):
         if name in _REDUCERS and params["axes"]:
             return [functools.reduce(_REDUCERS[name], coordinates(inputs[0]))]
-        if name == "dot_general" and params["dimension_numbers"][0][0]:
+        if name == "dot_general" and params["dimension_numbers"][0][0]:  # An axis is contracted: an inner product.
             return [functools.reduce(jnp.add, map(jnp.multiply, *map(coordinates, inputs)))]
         if name == "slice" and shape != (0,):
             (start,), (stop,), (step,) = params["start_indices"], params["limit_indices"], params["strides"] or (1,)
@@ -77,7 +77,7 @@ def _apply(equation: JaxprEqn, inputs: list[Any]) -> list[Any]:
         if name == "squeeze" and not shape:
             return coordinates(inputs[0])
         if name == "concatenate" and _is_short(shape):
-            return [[lane for value in inputs for lane in coordinates(value)]]
+            return [[scalar for value in inputs for scalar in coordinates(value)]]
     if name == "stack" and _is_short(shape):
         return [inputs]
     return evaluate(equation, [_joined(value) for value in inputs])

@@ -21,7 +21,7 @@ class Climb(NamedTuple):
 
     units: Array  # The best point so far.
     value: Array
-    extra: Array  # What the objective returned there.
+    extra: Array  # The objective's auxiliary output there.
     slope: Array  # The logarithm is modelled as lying under a plane of this slope,
     slack: Array  # which passes this far above the best point.
     size: Array  # The step is the slope times this.
@@ -42,23 +42,24 @@ def _blend(units: Array, size: Array, old: tuple[Array, Array], new: tuple[Array
     """
 
     def imbalance(share: Array | float) -> Array:
+        """How much more the step gains under the new plane than under the old one, if the new one has this share."""
         return _dot(new[0] - old[0], _step(units, old[0] + share * (new[0] - old[0]), size)) + new[1] - old[1]
 
     def root(low: Array | float, at_low: Array, high: Array | float, at_high: Array) -> Array:
         return low + (high - low) * jnp.clip(jnp.nan_to_num(at_low / (at_low - at_high)), 0, 1)
 
-    first, last = imbalance(0.0), imbalance(1.0)
-    guess = root(0.0, first, 1.0, last)
-    middle = imbalance(guess)
-    share = jnp.where(middle > 0, root(0.0, first, guess, middle), root(guess, middle, 1.0, last))
-    share = jnp.where(last <= 0, 1, jnp.where(first >= 0, 0, share))
+    at_zero, at_one = imbalance(0.0), imbalance(1.0)
+    guess = root(0.0, at_zero, 1.0, at_one)
+    at_guess = imbalance(guess)
+    share = jnp.where(at_guess > 0, root(0.0, at_zero, guess, at_guess), root(guess, at_guess, 1.0, at_one))
+    share = jnp.where(at_one <= 0, 1, jnp.where(at_zero >= 0, 0, share))
     return old[0] + share * (new[0] - old[0]), old[1] + share * (new[1] - old[1])
 
 
 def ascend(
     objective: Callable[[Array], tuple[Array, Array]], start: Array, extra: Array, size: Array, steps: ArrayLike
 ) -> Climb:
-    """Maximise `objective(units) -> (values, extra)` row by row, from `start`, in `steps` evaluations."""
+    """Maximise `objective(units) -> (values, extra)` row by row, in `steps` evaluations, from the step size `size`."""
 
     def advance(index: Array, old: Climb) -> Climb:
         move = _step(old.units, old.slope, old.size)
@@ -71,7 +72,7 @@ def ascend(
         gain = jnp.where(comparable, jnp.sign(value) * jnp.log(value / old.value), 0)
         predicted_gain = _dot(old.slope, move) + old.slack
         achieved = jnp.nan_to_num(gain / predicted_gain, nan=0.5)
-        # On a parabola the best step achieves half of the predicted gain.
+        # On a parabola, the best step is 0.5 / (1 - achieved) times as long as the one just taken.
         factor = jnp.where(comparable, jnp.clip(0.5 / jnp.maximum(1 - achieved, 0), 0.4, 4), jnp.where(better, 1, 0.3))
         units = jnp.where(better, old.units + move, old.units)
         earlier = old.slope, jnp.where(better, jnp.abs(predicted_gain - gain), old.slack)

@@ -44,7 +44,8 @@ class Ball(Search):
             return None
         count = 1 << 14 if all(program.precedes_neighbors(step.inputs[0]) for step in over_balls) else 1 << 16
         width = max(step.operation.width for step in maxima)
-        return cls(max(int(count * factor), 64), 0, 12, 1, width, False, Variant())
+        count = max(int(count * factor), 64)
+        return cls(count, nesting=0, steps=12, starts=1, width=width, smooth_kernel=False, variant=Variant())
 
     def tabulate(self, points: Points, sent: Array, query: Query, below: Below) -> tuple[Table, Array | None]:
         if query.connectivity.weights == "everyone":
@@ -99,6 +100,7 @@ def _climbed(table: SearchedPool, query: Query, below: Below) -> Array:
         starts = jnp.where(winners < 0, nearest[0], winners)
         if len(nearest) == 1:
             return climbed(starts)
+        # Adding 0 * winners repeats the nearest points for each channel.
         return nan_max(lax.map(climbed, jnp.vstack([starts[None], nearest + 0 * winners])), 0)
 
     best = map_tiles(tile, (targets, own, winners), max(_CLIMBS_AT_ONCE // aggregation.width, 1))
@@ -112,9 +114,8 @@ def _climbed(table: SearchedPool, query: Query, below: Below) -> Array:
             from_outside = outside.pair_max(
                 lambda own, sent, w: aggregation.on_edge(operands)(own, sent, 0 * w), own, table.sent
             )
-        best = jnp.where(
-            (outside.sums(jnp.ones_like(table.sent[:, :1])) > 0) & (from_outside > best), from_outside, best
-        )
+        any_outside = outside.sums(jnp.ones_like(table.sent[:, :1])) > 0
+        best = jnp.where(any_outside & (from_outside > best), from_outside, best)
     return keeping_nan(table, query, jnp.where(best == -jnp.inf, 0, best))
 
 
@@ -149,8 +150,8 @@ def _climb(table: SearchedPool, query: Query, below: Below, x: Array, own: PyTre
     # The climb aims a few roundings inside the edge, and a replicate further, which shows what that costs.
     aims = radii - 4 * jnp.finfo(x.dtype).eps * (radii + jnp.abs(centres).max(1)) / variant.share
 
-    is_round = offers(model.distribution, Sphere) and model.distribution.dim <= 3
-    is_angle = (jnp.arange(start.shape[1]) == 0) & is_round  # The longitude has no faces.
+    has_longitude = offers(model.distribution, Sphere) and model.distribution.dim <= 3
+    is_angle = (jnp.arange(start.shape[1]) == 0) & has_longitude  # That coordinate wraps around, so it has no faces.
 
     def on_cube(units: Array) -> Array:
         return jnp.where(is_angle, units % 1, jnp.clip(units, 0, 1))
@@ -174,7 +175,7 @@ def _climb(table: SearchedPool, query: Query, below: Below, x: Array, own: PyTre
         return lax.fori_loop(0, _NEWTON_STEPS, newton_step, units)
 
     def along_edge(units: Array, direction: Array) -> Array:
-        """The direction without its part that leaves the ball, which a nearby face of the cube would cut short."""
+        """On the ball's edge, the direction less its outward part, which a face of the cube might cut short."""
         distance, normal = _with_slope(distances, units)
         outwards = jnp.maximum((direction * normal).sum(1), 0) / (normal**2).sum(1) * (distance > 0.999 * aims)
         return jnp.nan_to_num(direction - outwards[:, None] * normal)
@@ -186,19 +187,16 @@ def _climb(table: SearchedPool, query: Query, below: Below, x: Array, own: PyTre
         # other step, a coordinate that has run into a face stays on it while the others are pulled in.
         trial = pulled_in(on_cube(moved), ((moved > 0) & (moved < 1)) | is_angle | (index % 2 == 0))
         trial_value, slope = _with_slope(values_at, trial)
-        slope = jnp.where((((trial <= 0) & (slope < 0)) | ((trial >= 1) & (slope > 0))) & ~is_angle, 0, slope)
-        slope = slope / jnp.abs(slope).max(1, keepdims=True)  # Or its square might underflow.
+        leaves_cube = (((trial <= 0) & (slope < 0)) | ((trial >= 1) & (slope > 0))) & ~is_angle
+        slope = jnp.where(leaves_cube, 0, slope)
+        slope = slope / jnp.abs(slope).max(1, keepdims=True)  # Otherwise its square might underflow in the norm.
         better = (trial_value > value) | (value == -jnp.inf)
         direction = jnp.where(
             better[:, None], jnp.nan_to_num(slope / jnp.linalg.norm(slope, axis=1, keepdims=True)), direction
         )
         length = jnp.minimum(jnp.where(better, 2 * length, 0.5 * length), 1)
-        return (
-            jnp.where(better[:, None], trial, units),
-            jnp.where(better, trial_value, value).astype(value.dtype),
-            direction,
-            length,
-        )
+        units = jnp.where(better[:, None], trial, units)
+        return units, jnp.where(better, trial_value, value).astype(value.dtype), direction, length
 
     # The first step has no direction, and only pulls the start into the ball.
     spacing = len(table.units) ** (-1 / (search_dim(model) or 1))

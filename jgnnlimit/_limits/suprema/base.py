@@ -51,12 +51,12 @@ class Supremum(Method):
         return points
 
     def highest(self, model: RandomGraphModel, values: Callable[[Points, bool], Array]) -> Array:
-        """The supremum over the support of each channel of `values(points, exactly)`."""
+        """The supremum over the support of each channel of `values(points, exactly)`, which may climb if `exactly`."""
         pool = self.points(model)
         return nan_max(jnp.where(pool.masses[:, None] > 0, values(pool, True), -jnp.inf), 0)
 
     def within(self, margin: float) -> Self | None:
-        """The same method, kept `margin` away from the faces of the cube on which the support is laid out, if it is."""
+        """The same method, kept `margin` from the faces of the support's cube, or None if it uses no such cube."""
         return None
 
     def checks(
@@ -68,10 +68,9 @@ class Supremum(Method):
         if not fewest and (sees_all or inherited is None):
             return super().checks(model, program, step, senders, inherited)
         points = self.points(model)
-        plain, signs = dataclasses.replace(step.operation, message=None), np.full(len(points.masses), fewest)
-        return [
-            effective_points.marked(plain, points, points.latents, effective_points.random_signs(signs, 0), inherited)
-        ]
+        without_message = dataclasses.replace(step.operation, message=None)  # The check needs only the edges.
+        signs = effective_points.random_signs(np.full(len(points.masses), fewest), 0)
+        return [effective_points.marked(without_message, points, points.latents, signs, inherited)]
 
     def fewest_points(self, model: RandomGraphModel, program: Program, step: Step) -> float:
         """How many of the pool's points a target must see for the replicates to show the error."""
@@ -94,8 +93,8 @@ class Pool(Table):
     """The table that answers with the best of its points.
 
     A method may also try y = x, which is near the maximiser wherever a positive message is flatter than the kernel's
-    peak. Under a smooth kernel it is near but not exact. A replicate then leaves it out, as it would win there too, and
-    so hide the error.
+    peak. Under a smooth kernel it is near but not exact. A replicate then turns `counts_own_point` off, as y = x would
+    win there too, and so hide the error.
     """
 
     counts_own_point: ArrayLike = True
@@ -137,5 +136,5 @@ def _with_own_point(best: Array, pool: Points, query: Query, distribution: Distr
         isolated = edges.winners(jnp.ones_like(pool.masses[:, None])) < 0
         # A climb may have found neighbours where the pool has none.
         return jnp.where((isolated & (best == 0)) | ~(own_message <= best), own_message, best).astype(best.dtype)
-    possible = contains(distribution, x[:, : distribution.dim]) & (presence != 0) & counts
-    return jnp.where(possible[:, None] & (own_message > best), own_message, best).astype(best.dtype)
+    is_candidate = contains(distribution, x[:, : distribution.dim]) & (presence != 0) & counts
+    return jnp.where(is_candidate[:, None] & (own_message > best), own_message, best).astype(best.dtype)

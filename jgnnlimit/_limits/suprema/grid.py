@@ -30,7 +30,7 @@ from jgnnlimit._models.models import RandomGraphModel
 from jgnnlimit._reductions.offers import Separable, offers
 from jgnnlimit._reductions.tiles import map_tiles, split
 
-_MOST_COPIES = 8  # Of each point at which the error is asked for.
+_MOST_COPIES = 8  # `where_to_compare` makes at most so many copies of each point.
 _RUN = 4  # Sources that one turn of the inner loop compares.
 # What the default grid may take: points, values over all channels, comparisons for each channel, and points on an axis.
 _MOST_POINTS, _MOST_VALUES, _MOST_COMPARISONS, _LONGEST_SIDE = 8e5, 1.3e7, 1.5e8, 4096
@@ -51,15 +51,15 @@ class Grid(Supremum):
     @classmethod
     def fitting(cls, model: RandomGraphModel, program: Program, factor: float) -> Self | None:
         dim, width = model.distribution.dim, max(program.widths)
-        factors = offers(model.kernel, Separable) and offers(model.distribution, Boxed) and model.edges is None
+        separable = offers(model.kernel, Separable) and offers(model.distribution, Boxed) and model.edges is None
         plain = model.noise is None and not (program.uses("max", on_pairs=True) or program.uses("apply"))
-        if not (factors and plain and dim <= 5):
+        if not (separable and plain and dim <= 5):
             return None
         if program.uses("mean", slice(-1), on_pairs=True):  # Such a layer has to be evaluated at every grid point.
             factor /= 4
-        points = min(_MOST_POINTS, _MOST_VALUES / width) * factor
+        count = min(_MOST_POINTS, _MOST_VALUES / width) * factor
         comparisons = _MOST_COMPARISONS * factor * min(16 / width, 1)
-        side = min(points ** (1 / dim), (comparisons / dim) ** (1 / (dim + 1)), _LONGEST_SIDE * factor**0.5)
+        side = min(count ** (1 / dim), (comparisons / dim) ** (1 / (dim + 1)), _LONGEST_SIDE * factor**0.5)
         return cls(max((int(side) - 1) | 1, 5), width)  # An odd side puts a point at the centre.
 
     def points(self, model: RandomGraphModel) -> Points:
@@ -78,7 +78,7 @@ class Grid(Supremum):
         # The two grids share only the corners and the centre, so their errors do not cancel.
         sides = [s for s in range(3, int(0.8 * self.side) + 1, 2) if s <= 5 or math.gcd(self.side - 1, s - 1) == 2]
         side = min(sides, key=lambda side: abs(side - 0.7 * self.side))
-        is_small = self.side**model.distribution.dim <= _MOST_POINTS  # A larger grid takes longer than compiling.
+        is_small = self.side**model.distribution.dim <= _MOST_POINTS  # To pad a larger grid costs more than compiling.
         return [Grid(side, self.width, replicate_margin(), self.side if is_small else None, is_replicate=True)]
 
     def where_to_compare(self, model: RandomGraphModel, points: Points) -> Points:
@@ -111,7 +111,7 @@ class Grid(Supremum):
         # On a grid as coarse as the kernel every point is its own maximiser, and so it is on the replicate's.
         box, kernel = self._lattice(model).box, self._lattice(model).kernel
         is_coarse = box.extent / (self.side - 1) > 0.7 * kernel.scale
-        is_needed = step.operation.view != "everyone" and is_coarse is not False
+        is_needed = step.operation.view != "everyone" and is_coarse is not False  # An array scale may be traced.
         coarse = [Everywhere(Cause.FEW_POINTS * jnp.any(is_coarse))] if is_needed else []
         return [*Method.checks(self, model, program, step, senders, inherited), *coarse]
 
@@ -142,13 +142,14 @@ class _Lattice:
     distinct: Any  # Of the `side` points on an axis, so many differ. The last one fills the rest.
     side: int = struct.field(pytree_node=False)
 
-    def steps(self, digits: Array) -> Array:
+    def units(self, digits: Array) -> Array:
+        """Coordinates in [0, 1], from positions along the axes, which are a point's digits in base `side`."""
         return jnp.minimum(digits, self.distinct - 1).astype(float) / (self.distinct - 1)
 
     def points(self, index: Array) -> Array:
         strides = [jnp.int32(self.side**axis) for axis in reversed(range(self.box.dim))]
         digits = jnp.stack([lax.rem(lax.div(index, stride), jnp.int32(self.side)) for stride in strides], -1)
-        return self.box.place(self.steps(digits) + (1 - 2 * self.steps(digits)) * self.margin)
+        return self.box.place(self.units(digits) + (1 - 2 * self.units(digits)) * self.margin)
 
     def is_outside(self, x: Any) -> Any:
         """Which points lie more than a cell away from the box."""
@@ -205,19 +206,20 @@ def _maxima_at(lattice: _Lattice, messages: Array, winners: Array, x: Array) -> 
 def _winners_on_grid(lattice: _Lattice, messages: Array) -> Array:
     """Which grid point wins at each grid point."""
     box, size, scale = lattice.box, lattice.side, lax.stop_gradient(lattice.kernel.scale)
-    steps = lattice.steps(jnp.arange(size, dtype="int32")).astype(messages.dtype)
-    sides = jnp.asarray(np.subtract(box.high, box.low), messages.dtype) / scale
+    units = lattice.units(jnp.arange(size, dtype="int32")).astype(messages.dtype)
+    extents = jnp.asarray(np.subtract(box.high, box.low), messages.dtype) / scale
 
-    def one_axis(state: tuple[Array, Array], side: Array) -> tuple[tuple[Array, Array], None]:
+    def one_axis(state: tuple[Array, Array], extent: Array) -> tuple[tuple[Array, Array], None]:
         """Maximise over the leading axis, and move it to the back."""
         values, winners = (array.reshape(size, -1) for array in state)
-        best, position = _leading_axis(jnp.exp(-((side * (steps[:, None] - steps)) ** 2)).astype(steps.dtype), values)
+        weights = jnp.exp(-((extent * (units[:, None] - units)) ** 2)).astype(units.dtype)
+        best, position = _leading_axis(weights, values)
         return (best.ravel(), jnp.take_along_axis(winners.T, position, 1).ravel()), None
 
     # The barrier stops XLA from computing this large constant while it compiles.
     start = lax.optimization_barrier(lax.broadcasted_iota("int32", messages.shape, 0))
-    (_, winners), _ = lax.scan(one_axis, (lax.stop_gradient(messages).ravel(), start.ravel()), sides)
-    return winners.reshape(-1, len(messages)).T
+    (_, winners), _ = lax.scan(one_axis, (lax.stop_gradient(messages).ravel(), start.ravel()), extents)
+    return winners.reshape(-1, len(messages)).T  # Once every axis has moved to the back, the channels lead.
 
 
 def _leading_axis(weights: Array, values: Array) -> tuple[Array, Array]:

@@ -1,6 +1,6 @@
 """Suprema over a triangle mesh.
 
-The pool holds even points of the surface, and the vertices, so that a small face counts too. For each target and
+The pool holds Sobol points of the surface, and the vertices, so that a small face counts too. For each target and
 channel, projected gradient ascent then starts from the pool's best point. A step leaves the surface, and returns to the
 nearest point that lies both on a nearby face and in the target's ball. So it crosses from face to face, and follows the
 edge of the ball or of the mesh, where most maxima are.
@@ -35,14 +35,14 @@ from jgnnlimit._reductions.tiles import map_tiles, nan_max, take
 _STEPS = 16
 _LONGER, _SHORTER = 2.0, 0.4  # What a step that gains, and one that does not, do to the length of the next.
 _CLIMBS_AT_ONCE = 1 << 11
-_FINALISTS = 8  # For each channel of a readout, the best points of the pool, at which the layer climbs.
+_FINALISTS = 8  # `highest` computes exact values at so many of the pool's best points for each channel.
 _REPLICATE_SHARE = 4  # A replicate uses one in so many points of its pool.
 
 
 class MeshSearch(Supremum):
-    """A pool of `count` even points and at most as many vertices. A replicate has a `seed` other than 0."""
+    """A pool of `count` Sobol points and at most as many vertices. A replicate has a `seed` other than 0."""
 
-    nesting_below = 0  # A maximum over all nodes takes the pool's best of the pool's bests.
+    nesting_below = 0  # What the pool's points send is found without a climb, even for a maximum over all nodes.
 
     def __init__(self, count: int, nesting: int, seed: int = 0) -> None:
         self.count, self.nesting, self.seed = count, nesting, seed
@@ -86,16 +86,16 @@ class MeshSearch(Supremum):
     def _pool(self, model: RandomGraphModel) -> tuple[Points, Array]:
         surface, share = model.distribution, _REPLICATE_SHARE if self.seed else 1
         assert isinstance(surface, Surface)
-        total = len(surface.corners)
-        picked = np.linspace(0, total - 1, min(total, self.count)).astype("int32")
+        vertices = len(surface.corners)
+        picked = np.linspace(0, vertices - 1, min(vertices, self.count)).astype("int32")
         used = np.append(np.arange(self.count) < self.count // share, (np.arange(len(picked)) + self.seed) % share == 0)
         return _placed(surface, sobol(2, self.count, self.seed), picked, used)
 
 
 @jax.jit
 def _placed(surface: Surface, units: Array, picked: Array, used: Array) -> tuple[Points, Array]:
-    """The pool, and the face of each of its points."""
-    corners = surface.corners[picked]
+    """The pool of the `units` and the `picked` vertices, and each point's face. Only `used` points have mass."""
+    corners = surface.corners[picked]  # Corner k of face f has the number 3 f + k.
     vertices = jax.vmap(surface.point_on)(corners // 3, jax.nn.one_hot(corners % 3, 3, dtype=surface.vertices.dtype))
     latents = jnp.vstack([surface.place(units), vertices])
     faces = jnp.append(surface.locate(units)[0], corners // 3)

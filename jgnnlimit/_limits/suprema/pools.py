@@ -45,7 +45,8 @@ class Samples(Supremum):
         return cls(max(int(_SAMPLES * factor), 64)) if search_dim(model) is None else None
 
     def points(self, model: RandomGraphModel) -> Points:
-        latents, noise = model.draw_nodes(jax.random.fold_in(jax.random.key(0x6A676E6E), self.seed), self.count)
+        key = jax.random.key(0x6A676E6E)  # An arbitrary seed, which a user's graphs are unlikely to share.
+        latents, noise = model.draw_nodes(jax.random.fold_in(key, self.seed), self.count)
         return Points(latents, noise, (jnp.arange(self.count) < self.share * self.count).astype(latents.dtype))
 
     def replicates(self, model: RandomGraphModel, program: Program) -> list[Self]:
@@ -65,7 +66,10 @@ class Samples(Supremum):
 
 @jax.jit
 def _keeps_growing(sent: Array) -> Array:
-    """Whether the extremes of a channel gain nearly as much from a second eightfold sample as from the first."""
+    """Whether some channel's extremes keep growing with the sample, as they do in an unbounded tail.
+
+    The 1024th, 128th and 16th largest values are about the maxima of three samples, each eight times the one before.
+    """
     ordered = jnp.sort(jnp.hstack([sent, -sent]), 0)
     low, middle, high = (ordered[-min(rank, len(sent))] for rank in (1024, 128, 16))
     return ((high - middle > 0.7 * (middle - low)) & (high - middle > 1e-2 * jnp.abs(middle))).any()

@@ -35,7 +35,7 @@ from jgnnlimit._reductions.unroll import on_all_pairs
 # Each message is also climbed by itself from so many starts, to find a small region where it is positive.
 _MESSAGE_CLIMBS = 8
 _CLIMBS_AT_ONCE = 1 << 14
-# As a least number of points, anything below 1 asks only that the target hear some point.
+# As the answer of `fewest_points`, any number between 0 and 1 asks only that a target have a neighbour in the pool.
 _ANY_POINT = 0.1
 _RUN = 4  # Sources that one turn of the inner loop compares.
 
@@ -44,13 +44,16 @@ class Variant(NamedTuple):
     """How a replicate differs from the search itself. These are traced, so it needs no compilation."""
 
     shift: ArrayLike = np.float32(0)  # Moves the pool.
-    share: ArrayLike = np.float32(1)  # The share of the pool that is used. Climbs shrink by its fourth root.
+    share: ArrayLike = np.float32(1)  # The share of the pool in use. Its fourth root scales the number of steps.
     margin: ArrayLike = np.float32(0)  # How far the search stays from the faces of the cube.
     counts_own_point: ArrayLike = np.array(True)
 
 
 class Search(Supremum):
-    """A pool of `count` points, and from it `starts` climbs of `steps` for each of up to `width` channels."""
+    """A pool of `count` points, from which each of up to `width` channels climbs `starts` times.
+
+    A climb takes `steps` steps inside another climb, and twice as many otherwise.
+    """
 
     is_arranged = False  # Whether nearby points of the pool come together.
 
@@ -65,11 +68,13 @@ class Search(Supremum):
         dim, widths = search_dim(model) or 0, _maxima_by_layer(program)
         width, smooth = max(widths, default=1), is_analytic([kernel_code(model.kernel, model.distribution.dim)])
         if dim < 3 or (dim == 3 and offers(model.kernel, Jumps)):  # A large pool is dense enough by itself.
-            return cls(max(int(16384 * factor), 64), 0, 12, 1, width, smooth, Variant())
+            count = max(int(16384 * factor), 64)
+            return cls(count, nesting=0, steps=12, starts=1, width=width, smooth_kernel=smooth, variant=Variant())
         # Each nested climb multiplies the work at a point by the width times the steps.
         nesting = 3 if width <= 6 else 2 if width <= 16 else 1
         steps = max(round(6 * factor**0.25), 4)
-        starts = max(round((8, 4, 2)[min(nesting, len(widths)) - 1] * factor**0.5), 1)
+        nested_layers = min(nesting, len(widths))
+        starts = max(round((8, 4, 2)[nested_layers - 1] * factor**0.5), 1)
         count = 2048 if dim > 8 else 1024  # Up to half of these are corners.
         return cls(max(int(count * factor), 64), nesting, steps, starts, width, smooth, Variant())
 
@@ -175,13 +180,16 @@ def _climbed(table: SearchedPool, query: Query, below: Below) -> Array:
         return _attained(table, query, below, *rows, found.reshape(-1, starts, *found.shape[1:]))
 
     rows = query.targets, query.aggregation.own_rows(query.operands)
-    height = _CLIMBS_AT_ONCE // search.width**below.nesting
-    return keeping_nan(table, query, tile(rows) if below.in_climb else map_tiles(tile, rows, max(height // starts, 1)))
+    at_once = _CLIMBS_AT_ONCE // search.width**below.nesting
+    return keeping_nan(table, query, tile(rows) if below.in_climb else map_tiles(tile, rows, max(at_once // starts, 1)))
 
 
 @jax.jit
 def _add_peaks(table: SearchedPool, query: Query, below: Below) -> tuple[SearchedPool, Array | None]:
-    """Climb from the pool's own points. Return the pool with the peaks that the first ones reach, and their maxima."""
+    """Climb with the pool's points as targets, and add the maximisers of the first `kept` targets to the pool.
+
+    Also return the maxima at the pool's points if all of them had to climb, and otherwise None.
+    """
     query, search, climbs = query.with_equal_rows(), table.search, _climbs(query, below)
     kept = min(max(min(search.count // (4 if search.nesting else 2), 2048) // search.width, 4), search.count)
     targets = search.count if climbs else kept
@@ -192,6 +200,7 @@ def _add_peaks(table: SearchedPool, query: Query, below: Below) -> tuple[Searche
         keeping_nan(table, query, _attained(table, query, below, x, own, found[:targets, None])) if climbs else None
     )
 
+    # The rows after the targets' are the climbs from `message_starts`.
     peaks = jnp.concatenate([found[:kept], found[targets:]]).reshape(-1, found.shape[-1])
     units, sent = jnp.split(peaks, [table.units.shape[1]], 1)
     points = place(below.model, units, search.variant.margin)
@@ -232,7 +241,8 @@ def _winners(query: Query, edges: Edges, own: PyTree, sent: Array) -> Array:
             return (best, index), None
 
         shape = sent.shape[1], length(targets)
-        return lax.scan(step, (jnp.full(shape, -jnp.inf, sent.dtype), jnp.full(shape, -1, "int32")), runs)[0][1].T
+        (_, winners), _ = lax.scan(step, (jnp.full(shape, -jnp.inf, sent.dtype), jnp.full(shape, -1, "int32")), runs)
+        return winners.T
 
     return tile(edges.targets) if length(edges.targets) <= _CLIMBS_AT_ONCE else map_tiles(tile, edges.targets, 4096)
 
@@ -240,7 +250,7 @@ def _winners(query: Query, edges: Edges, own: PyTree, sent: Array) -> Array:
 def _starts(table: SearchedPool, query: Query, x: Array, own: PyTree, count: int) -> Array:
     """For each target and channel, the best point in each of `count` parts of the pool.
 
-    The corners and the peaks come last, so some starts are spared them, and may reach another local maximum.
+    The corners and the peaks come last, so a start from an earlier part may reach another local maximum than they do.
     """
     pool = table.points.latents, table.points.masses, table.sent, jnp.arange(len(table.sent))
     x, own, parts, query = lax.stop_gradient((x, own, split(pool, -(-len(table.sent) // count)), query))
@@ -256,19 +266,17 @@ def _starts(table: SearchedPool, query: Query, x: Array, own: PyTree, count: int
 def _climb(
     table: SearchedPool, query: Query, below: Below, x: Array, own: PyTree, index: Array, message_starts: Array | None
 ) -> Array:
-    """From the pool's points `index[target, channel]`, the best places on the cube, joined with what is sent there.
+    """Climb from the pool's points `index[target, channel]`. The result's last axis holds units, then what is sent.
 
-    `message_starts` adds targets to which every point is joined with weight 1.
+    `message_starts` appends targets to which every point has weight 1, so that they climb the message alone.
     """
     table, query, x, own, model = lax.stop_gradient((table, query, x, own, below.model))
     query = query._replace(aggregation=query.aggregation.with_true_slope)
     variant = table.search.variant
     unweighted = jnp.arange(len(x) + (0 if message_starts is None else _MESSAGE_CLIMBS)) >= len(x)
     if message_starts is not None:
-        x, index = (
-            jnp.vstack([x, jnp.broadcast_to(x[0], (_MESSAGE_CLIMBS, x.shape[1]))]),
-            jnp.vstack([index, message_starts]),
-        )
+        x = jnp.vstack([x, jnp.broadcast_to(x[0], (_MESSAGE_CLIMBS, x.shape[1]))])
+        index = jnp.vstack([index, message_starts])
 
     def objective(units: Array) -> tuple[Array, Array]:
         points = place(model, units, variant.margin)
@@ -317,7 +325,7 @@ def _attained(table: SearchedPool, query: Query, below: Below, x: Array, own: Py
 
 
 def _first_step(table: SearchedPool, query: Query, model: RandomGraphModel) -> Array:
-    """The inverse curvature of -ln W on the cube, which is the right step wherever the message is flatter than W."""
+    """0.8 over the curvature of -ln W on the cube, which is about the best step size where the message is flat."""
     units, spacing = table.units[:1], 0.02
     here, near = (place(model, u).latents for u in (units, units + spacing / units.shape[1] ** 0.5))
     pair = query.connectivity.to_measure(here, near, jnp.ones(1)).pair
@@ -327,7 +335,7 @@ def _first_step(table: SearchedPool, query: Query, model: RandomGraphModel) -> A
 
 @jax.jit
 def climb_to_highest(model: RandomGraphModel, variant: Variant, values: Callable[..., Array]) -> Array:
-    """Screen a pool with quick values, and climb from its best points with exact ones."""
+    """Screen a pool with quick `values(points, exactly, climbing)`, and climb from its best points with exact ones."""
     units = cover(search_dim(model) or 0, 4096, variant.shift)
     points = place(model, units, variant.margin)
     index = _highest_points(values(points, False), points.masses)

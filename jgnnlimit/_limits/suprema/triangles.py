@@ -12,8 +12,8 @@ from jax import Array
 
 def nearest_point(triangles: Array, centre: Array, radius: Array, goal: Array) -> tuple[Array, Array, Array]:
     """Which of the (count, 3, dim) `triangles` holds the point nearest to `goal`, its weights, and if there is one."""
-    in_space = [(0, 3 - len(centre))]
-    triangles, goal = jnp.pad(triangles - centre, [(0, 0), (0, 0), *in_space]), jnp.pad(goal - centre, in_space)
+    to_3d = [(0, 3 - len(centre))]
+    triangles, goal = jnp.pad(triangles - centre, [(0, 0), (0, 0), *to_3d]), jnp.pad(goal - centre, to_3d)
     weights, distances = jax.vmap(_candidates, (0, None, None))(triangles, radius, goal)
     distances = jnp.where(jnp.isnan(distances), jnp.inf, distances).ravel()
     best = jnp.argmin(distances)
@@ -33,7 +33,8 @@ def _candidates(corners: Array, radius: Array, goal: Array) -> tuple[Array, Arra
 def _on_segment(start: Array, end: Array, radius: Array, goal: Array) -> tuple[Array, Array]:
     """How far from `start` to `end` the point lies, and its squared distance."""
     side = end - start
-    middle = -_dot(start, side) / _dot(side, side)  # Of the chord that the ball cuts out of the line.
+    # The ball cuts the chord from middle - half to middle + half out of the line. If it misses, `half` is NaN.
+    middle = -_dot(start, side) / _dot(side, side)
     half = jnp.sqrt((radius**2 - _square(start + middle * side)) / _dot(side, side))
     low, high = jnp.maximum(middle - half, 0), jnp.minimum(middle + half, 1)
     along = jnp.clip(_dot(goal - start, side) / _dot(side, side), low, high)
@@ -41,6 +42,7 @@ def _on_segment(start: Array, end: Array, radius: Array, goal: Array) -> tuple[A
 
 
 def _in_triangle(corners: Array, radius: Array, goal: Array) -> tuple[Array, Array]:
+    """The weights of the disc's nearest point, and its squared distance, or NaN if it is outside the triangle."""
     normal = jnp.cross(corners[1] - corners[0], corners[2] - corners[0])
     normal = normal / jnp.abs(normal).max()  # The square of a small area would underflow.
     disc_centre = normal * _dot(corners[0], normal) / _square(normal)
