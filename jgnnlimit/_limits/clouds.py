@@ -22,7 +22,7 @@ _DRAWS = 4096
 # More repeated draws than this share mean atoms. In float32, a few of a continuous distribution coincide too.
 _MOST_REPEATED = 0.01
 _TRIAL_NEIGHBORS, _TRIAL_SIZES = 4, (128, 8192)
-_LEAST_FALL = 0.9  # Even in 40 dimensions, the neighbours in the larger cloud lie this much closer.
+_LEAST_FALL = 0.9  # Even in 40 dimensions, distances to neighbours shrink by this factor between those sizes.
 
 
 def check_has_limit(model: RandomGraphModel) -> None:
@@ -49,7 +49,7 @@ def _has_atoms(distribution: Distribution) -> bool:
 
 
 def with_measured_balls(model: RandomGraphModel, methods: Methods) -> RandomGraphModel:
-    """The rule for means also finds the radius that holds a share. So the replicates show the error of that, too."""
+    """Let a `ShareKernel` find its radii from the nodes of the rule for means, so that replicates show their error."""
     if not isinstance(model.kernel, ShareKernel):
         return model
     nodes = methods["mean"].rule.nodes(model.distribution, methods["mean"].pad_to)
@@ -64,8 +64,9 @@ def pointwise_fault(program: Program, model: RandomGraphModel, methods: Methods)
     """
     if not is_pointwise(model):
         return None
-    poolings = [step.inputs[0] for step in program.aggregations if step.operation.view == "everyone"]
-    wanted, model = [*poolings, program.outputs[-1]][:1], model.with_fields(neighbors=_TRIAL_NEIGHBORS)
+    sent_to_poolings = [step.inputs[0] for step in program.aggregations if step.operation.view == "everyone"]
+    wanted = sent_to_poolings[:1] or [program.outputs[-1]]
+    model = model.with_fields(neighbors=_TRIAL_NEIGHBORS)
     solution, errors = solve(program, model, methods), []
     for size in _TRIAL_SIZES:
         graph = model.sample(jax.random.key(0), size)

@@ -44,7 +44,7 @@ def program_for(net: MPGNN, model: RandomGraphModel, signal: Signal, neighbors: 
 
 
 def draw_neighbors(model: RandomGraphModel, key: Array, count: int) -> tuple[Array, Array]:
-    """Latent points, and the random tags that decide their Bernoulli edges."""
+    """Latent points, and the random tags that decide their Bernoulli edges, from the same keys as in `model.draw`."""
     return model.draw_nodes(key, count)[0], jax.random.bits(jax.random.fold_in(key, 2**31 - 1), (count, 2), "uint32")
 
 
@@ -73,10 +73,9 @@ def on_multiset(program: Program, edges: Callable[[Step], Edges], own: Values, o
             raise ValueError("a view reads other edges than the node's own, so it is no function of one multiset")
         sent = with_rows(program.run(step.inputs[:1], others, at_neighbors)[0], count)
         chosen = EveryoneEdges(1, jnp.ones(count)) if aggregation.is_pooling else edges(step)
+        divisor = count if aggregation.reduce == "all_pairs" else 1
         with jax.default_matmul_precision("highest"):
-            return reduce_over(chosen, aggregation, sent, operands) / (
-                count if aggregation.reduce == "all_pairs" else 1
-            )
+            return reduce_over(chosen, aggregation, sent, operands) / divisor
 
     rows = len(next(iter(own.values())))
     return with_rows(program.run(program.outputs[-1:], own, aggregate, lambda step: step.inputs[1:])[0], rows)
@@ -130,6 +129,6 @@ def _once_and_twice(
 
 
 def change_shrinks(among_few: Array, among_many: Array, values: Array) -> Array:
-    """Whether listing each neighbour twice changes each channel less among many. Shapes are (draws, points, width)."""
+    """Whether the change from listing neighbours twice is smaller among many. Shapes are (draws, points, width)."""
     rounding = 1000 * jnp.finfo(values.dtype).eps * jnp.abs(values).mean((0, 1))
     return (jnp.abs(among_many).mean((0, 1)) <= jnp.maximum(0.9 * jnp.abs(among_few).mean((0, 1)), rounding)).all()

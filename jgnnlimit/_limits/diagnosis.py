@@ -24,7 +24,7 @@ _RARE = 0.01  # The share of points that may be unresolved before `limit` warns.
 # shrink the distance to the edge by equal factors. So a logarithm gains alike in both, and the tail of a normal, which
 # grows like its root, gains three quarters as much in the second. A function that levels off gains far less.
 _SLOWING = 0.15
-_NEGLIGIBLE = 1e-3  # So it is if that step gains at most this share of the value.
+_NEGLIGIBLE = 1e-3  # It is also attained if the last step gains at most this share of the largest value.
 
 
 def causes(lim: "ModelLimit", points: Points) -> Any:
@@ -44,7 +44,7 @@ def notes(lim: "ModelLimit") -> tuple[str, ...]:
 
 def readout_cause(lim: "ModelLimit", kind: Readout) -> int:
     """Why the limit cannot tell the error of this readout, or 0."""
-    model, last_layer, found = lim.traced_model, len(lim.program.outputs) - 2, _typical_causes(lim)
+    model, last_layer, found = lim.traced_model, lim.program.depth - 1, _typical_causes(lim)
     if (found > 0).mean() > (INHERITED_SHARE if kind == "mean" else 0):
         return int(found.max())
     if kind == "max":
@@ -61,8 +61,8 @@ def grows_at_edge(far: Any, near: Any, values: Any) -> Any:
     """Which values do not level off in two steps towards the edge of the support."""
     if _checks.is_concrete(far, near, values):
         far, near, values = map(np.asarray, (far, near, values))
-    first, second = abs(near - far), abs(values - near)
-    return (second > _SLOWING * first) & (second > _NEGLIGIBLE * abs(values).max(0))
+    first_gain, last_gain = abs(near - far), abs(values - near)
+    return (last_gain > _SLOWING * first_gain) & (last_gain > _NEGLIGIBLE * abs(values).max(0))
 
 
 def _typical_causes(lim: "ModelLimit") -> np.ndarray:
@@ -80,8 +80,8 @@ def _edge_causes(lim: "ModelLimit", points: Points) -> Any:
     # A layer that depends on a node's own noise cannot be evaluated at points that come without any.
     unknown = lim.solution.noisy if points.noise is None else ()
     wanted = {layer: outputs[layer + 1] for layer in layers if outputs[layer + 1] not in unknown}
-    wanted[layers[-1]] = outputs[-1]
+    wanted[layers[-1]] = outputs[-1]  # The network's output alone decides. The earlier ones only name the layer.
     by_margin = [each.solution.outputs(points, [*wanted.values()]) for each in (*lim.short_of_edge(), lim)]
     growing = [grows_at_edge(*values).any(1) for values in zip(*by_margin, strict=True)]
-    known = (layer for layer, each in zip(wanted, growing, strict=True) if _checks.is_concrete(each) and each.any())
-    return in_layer(Cause.EDGE, next(known, layers[-1])) * growing[-1]
+    at_fault = (layer for layer, each in zip(wanted, growing, strict=True) if _checks.is_concrete(each) and each.any())
+    return in_layer(Cause.EDGE, next(at_fault, layers[-1])) * growing[-1]

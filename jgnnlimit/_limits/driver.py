@@ -28,11 +28,10 @@ def choose(
     model: RandomGraphModel, program: Program, rule: Rule | None, resolution: int, refinements: int, misses_part: bool
 ) -> Methods:
     """The methods at `resolution`, of whose steps the last `refinements` were asked for by a study or a search."""
-    means = Integration.fitting(model, program, rule, 4.0 ** (resolution - refinements)).replace(
-        misses_part=misses_part
-    )
-    uses_rule = program.uses("mean") or isinstance(model.kernel, ShareKernel)  # The rule also measures its balls.
-    for _ in range(refinements * uses_rule):
+    means = Integration.fitting(model, program, rule, 4.0 ** (resolution - refinements))
+    means = means.replace(misses_part=misses_part)
+    uses_rule = program.uses("mean") or isinstance(model.kernel, ShareKernel)  # Its radii come from the rule.
+    for _ in range(refinements if uses_rule else 0):
         means = means.refined(model, program, keep_kind=rule is not None)
     maxima = next(filter(None, (method.fitting(model, program, 4.0**resolution) for method in SUPREMA)))
     return {"mean": means, "max": maxima, "apply": Multiset.fitting(4.0**resolution)}
@@ -42,10 +41,8 @@ def replicates(methods: Methods, model: RandomGraphModel, program: Program) -> l
     """Each replicate varies all methods at once, so the limit is solved only as often as one of them asks."""
     each = {kind: method.replicates(model, program) for kind, method in methods.items()}
     count = max((len(others) for kind, others in each.items() if program.uses(kind)), default=0)
-    return [
-        {kind: (each[kind] or [method])[k % max(len(each[kind]), 1)] for kind, method in methods.items()}
-        for k in range(count)
-    ]
+    choices = {kind: each[kind] or [method] for kind, method in methods.items()}  # An exact method stays as it is.
+    return [{kind: others[k % len(others)] for kind, others in choices.items()} for k in range(count)]
 
 
 def error(methods: Methods, model: RandomGraphModel, program: Program, values: Any, others: Sequence[Any]) -> Array:
@@ -60,13 +57,14 @@ def error(methods: Methods, model: RandomGraphModel, program: Program, values: A
         distances = jnp.array([largest_difference(other, values) for other in others])
     used = [method for kind, method in methods.items() if program.uses(kind) and method.replicates(model, program)]
     errors = [method.error(distances, rounding(values), model, program) for method in used if others]
-    return jax.device_put(distances.__array_namespace__().asarray([*errors, rounding(values)], values.dtype).max())
+    xp = distances.__array_namespace__()
+    return jax.device_put(xp.asarray([*errors, rounding(values)], values.dtype).max())
 
 
 def work(methods: Methods, model: RandomGraphModel, program: Program) -> float:
     """Roughly how many pairs one layer visits, while the limit is built and then evaluated."""
     used = {kind: method for kind, method in methods.items() if program.uses(kind)}
-    # The points of a method are targets of the layers below its own. A rule's nodes in the first layer have none.
+    # A method's points are targets for the layers below it. Means in the first layer alone add no such targets.
     targets = sum(
         method.size(model) for kind, method in used.items() if kind != "mean" or program.uses(kind, slice(1, None))
     )

@@ -30,7 +30,7 @@ from jgnnlimit._reductions.edges import Edges
 from jgnnlimit._reductions.offers import is_ball, offers
 from jgnnlimit._reductions.tiles import divide
 
-_SIGNS = 16  # They give the effective number of points to about a third.
+_SIGNS = 16  # So many signs at each point estimate the effective number of points to within about a third.
 # Among random points, the outer ring holds the furthest so many, and the two rings together so many.
 _OUTER_RING, _BOTH_RINGS = 4, 32
 _STEEP = 3  # Under a Gauss rule, a tail of index 1.5 rises by this factor from one ring to the next.
@@ -58,7 +58,7 @@ def for_means(
     has_draws = noise is not None and not offers(noise, Atomic)
     # On a bounded support, only a grid has nodes close enough to the edge to show that a message blows up there.
     may_blow_up = not distribution.is_bounded() or (rule.on_grid and not stays_bounded(program.codes))
-    tails = may_blow_up and not is_ball(kernel), noise is not None and not noise.is_bounded()
+    tails = (may_blow_up and not is_ball(kernel)), (noise is not None and not noise.is_bounded())
     is_needed = fewest.any() or any(tails) or inherited is not None or (is_softmax and has_draws)
     if aggregation.reduce == "largest" or not is_needed:
         return []
@@ -66,7 +66,8 @@ def for_means(
     signs = random_signs(fewest, 0)
     if aggregation.message is not None and len(sent) > len(fewest):  # Each draw of the noise has a weight of its own.
         signs = signs.repeat(len(sent) // len(fewest), 0)
-        signs = signs + random_signs(np.full(len(sent), FEWEST_UNDER_SOFTMAX * (is_softmax and has_draws)), 1)
+        fewest_draws = FEWEST_UNDER_SOFTMAX if is_softmax and has_draws else 0.0
+        signs = signs + random_signs(np.full(len(sent), fewest_draws), 1)
     return [marked(aggregation, points, sent, signs, inherited, tails=tails, on_grid=rule.on_grid)]
 
 
@@ -74,6 +75,7 @@ def random_signs(fewest: np.ndarray, seed: int) -> np.ndarray:
     """Random signs for each point to send.
 
     They are scaled so that the mean square of their weighted mean passes 1 where fewer than `fewest` points carry it.
+    A quarter of all points is always enough, so that a small rule does not fail everywhere.
     """
     signs = np.random.default_rng(seed).choice(np.array([-1, 1], "float32"), (len(fewest), _SIGNS))
     return signs * np.sqrt(np.minimum(fewest, len(fewest) / 4), dtype="float32")[:, None]
@@ -100,12 +102,11 @@ def marked(
         sizes = with_rows(jnp.abs(sent[:, -aggregation.width :]), len(masses))
         size += jnp.nan_to_num(divide(sizes, masses @ sizes)).mean(1)
     marks = jnp.column_stack(Marks(jnp.ones_like(masses), inherited > 0, size, size * outer, size * inner))
-    # Rows that share a source are averaged.
-    totals, marks = (
-        array.reshape(count, -1, array.shape[1]).sum(1) for array in (masses[:, None], masses[:, None] * marks)
-    )
+    # The draws of the noise that share a source get the mean of their marks.
+    totals = masses.reshape(count, -1, 1).sum(1)
+    marks = (masses[:, None] * marks).reshape(count, -1, marks.shape[1]).sum(1)
     sources = Points(with_rows(points.latents, count), None, totals[:, 0])
-    sent = sent[:1, :0] if aggregation.message is None else with_rows(sent, count)
+    sent = sent[:1, :0] if aggregation.message is None else with_rows(sent, count)  # Only a message reads it.
     ring_ratio = divide(masses @ outer, masses @ inner)
     return EffectivePoints(sources, sent, signs, divide(marks, totals), ring_ratio, inherited.max())
 
@@ -174,16 +175,14 @@ def _causes(table: EffectivePoints, query: Query) -> Array:
         sums = _weighted_sums(table, query, edges, jnp.hstack([table.signs, table.marks]))
     signs, marks = sums[..., :_SIGNS], Marks(*jnp.unstack(sums[..., _SIGNS:], axis=-1))
     too_few = (divide(signs, marks.one[..., None]) ** 2).mean(-1) > 1
-    # A target that hears no point may be isolated, unless the kernel joins it to its own place.
-    weight, presence = jax.vmap(lambda x: edges.pair((x, None), (x[: table.sources.latents.shape[1]], None)))(
-        query.targets
-    )
-    hears_nothing = (
-        ~(marks.one > jnp.finfo(sums.dtype).tiny ** 0.7) & (weight * presence > 0)[:, None] & table.signs.any()
-    )
+    # A target that gives no point any weight may truly be isolated, unless the kernel joins it to its own place.
+    dim = table.sources.latents.shape[1]  # Under `share=`, a target has its radius as a further column.
+    weight, presence = jax.vmap(lambda x: edges.pair((x, None), (x[:dim], None)))(query.targets)
+    has_weight = marks.one > jnp.finfo(sums.dtype).tiny ** 0.7  # This is above the floor in `ExpectedEdges.pair`.
+    misses_all = ~has_weight & (weight * presence > 0)[:, None] & table.signs.any()
     in_tail = (marks.outer > _TAIL_SHARE * marks.size) & (marks.outer > _STEEP * table.ring_ratio * marks.inner)
     causes = jnp.where(marks.inherited > INHERITED_SHARE * marks.one, table.inherited, 0)
-    causes = jnp.where(in_tail, Cause.TAIL, jnp.where(too_few | hears_nothing, Cause.FEW_POINTS, causes))
+    causes = jnp.where(in_tail, Cause.TAIL, jnp.where(too_few | misses_all, Cause.FEW_POINTS, causes))
     return causes.max(1, keepdims=True).astype("int32")
 
 
@@ -201,6 +200,7 @@ def _weighted_sums(table: EffectivePoints, query: Query, edges: Edges, marks: Ar
         return edges.sums(marks)[:, None]
 
     def weighted_marks(own: Array, sent_and_marks: Array, weight: Array) -> Array:
+        # The last three marks are sizes, so they scale with the real message. The others scale with the weight.
         sent, by_weight, by_size = jnp.split(sent_and_marks, np.cumsum([table.sent.shape[1], marks.shape[1] - 3]))
         return jnp.append(weight * by_weight, jnp.abs(message(own, sent, weight)).sum() * by_size)
 

@@ -22,7 +22,7 @@ from jgnnlimit._models.models import RandomGraphModel
 from jgnnlimit._reductions.offers import offers
 from jgnnlimit._reductions.tiles import divide
 
-_NOISE_REPLICATES = _TRIMMED_REPLICATE = 3
+_NOISE_REPLICATES = _TRIMMED_SEED = 3  # With noise or sums there are at least three replicates, seeded from 1.
 _NODES_UNDER_NOISE = 256  # The noise then sets the error, and is best balanced with many draws at each of few nodes.
 _PAIRS_PER_MESSAGE = 100  # One channel of a message costs about as much as this many pairs.
 
@@ -54,22 +54,22 @@ class Integration(Method):
     def fitting(cls, model: RandomGraphModel, program: Program, rule: Rule | None, factor: float) -> Self:
         """The method with the user's rule or the default one, and `factor` times its number of points."""
         rule = _default_rule(model, program) if rule is None else rule.fitted(model.kernel, model.distribution)
-        return cls(
-            rule if factor == 1 else rule.scaled(factor, model.distribution), int(_draws(model, program) * factor)
-        )
+        draws = int(_draws(model, program) * factor)
+        return cls(rule if factor == 1 else rule.scaled(factor, model.distribution), draws)
 
     def refined(self, model: RandomGraphModel, program: Program, *, keep_kind: bool) -> Self:
-        """With about four times the points. Unless `keep_kind`, one that suits the integrand better may take over."""
+        """With about four times the points. Unless `keep_kind`, a better suited kind of rule may take over."""
         rough = self.misses_part or may_jump([*program.codes, kernel_code(model.kernel, model.distribution.dim)])
         rule = self.rule.scaled(4, model.distribution) if keep_kind else self.rule.refined(model.distribution, rough)
         return self.replace(rule=rule, draws=4 * self.draws)
 
     def points(self, model: RandomGraphModel) -> Points:
         nodes = self.rule.nodes(model.distribution, self.pad_to)
-        copies = 1 << max(self.draws // len(nodes.latents), 2).bit_length() - 1  # Sobol points need a power of two.
+        per_node = max(self.draws // len(nodes.latents), 2)
+        copies = 1 << (per_node.bit_length() - 1)  # It is rounded down to a power of two, which Sobol points need.
         points = with_noise(nodes, model.noise, copies, self.seed)
         # All draws of random points end at about the same place in a tail. One replicate ends sooner, to show the cost.
-        return effective_points.trimmed(model, points, self.rule.on_grid) if self.seed == _TRIMMED_REPLICATE else points
+        return effective_points.trimmed(model, points, self.rule.on_grid) if self.seed == _TRIMMED_SEED else points
 
     def checks(
         self, model: RandomGraphModel, program: Program, step: Step, senders: Senders, inherited: Any
@@ -95,7 +95,7 @@ class Integration(Method):
 
     def error(self, distances: Array, rounding: Array, model: RandomGraphModel, program: Program) -> Array:
         factors = [factor for _, factor in self._other_rules(model, program)]
-        largest = (distances * np.resize(factors, len(distances))).max()
+        largest = (distances * np.resize(factors, len(distances))).max()  # They cycle, as in `driver.replicates`.
         has_lower_orders = isinstance(self.rule, GaussLegendre) and self.rule.order > 3
         if has_lower_orders and not (self.draws or self.misses_part or program.has_sums) and _is_smooth(model, program):
             return _extrapolated(distances, rounding, otherwise=largest) + rounding
@@ -134,11 +134,11 @@ def _extrapolated(distances: Array, rounding: Array, *, otherwise: Array) -> Arr
     is about r times the first. This is trusted only for r < 1/4, with a safety factor of 4, and up to a gain of 50.
     """
     xp: Any = distances.__array_namespace__()
-    noise = rounding + xp.finfo(distances.dtype).tiny
+    floor = rounding + xp.finfo(distances.dtype).tiny
     finer, coarser = distances[:-1], distances[1:]
-    ratio = xp.max((finer + noise) / (coarser + noise), where=finer > noise, initial=0)
+    ratio = xp.max((finer + floor) / (coarser + floor), where=finer > floor, initial=0)
     converged = ratio == 0  # The distances are only rounding.
-    return xp.where(ratio < 1 / 4, distances[0] * xp.clip(4 * ratio, 1 / 50, 1) + noise * converged, otherwise)
+    return xp.where(ratio < 1 / 4, distances[0] * xp.clip(4 * ratio, 1 / 50, 1) + floor * converged, otherwise)
 
 
 def _is_smooth(model: RandomGraphModel, program: Program) -> bool:
@@ -151,7 +151,8 @@ def _default_rule(model: RandomGraphModel, program: Program) -> Rule:
     distribution = model.distribution
     if model.noise is not None and offers(distribution, Cube) and needed_order(model.kernel, distribution):
         return default_rule(model.kernel, distribution, kinks=False, budget=_NODES_UNDER_NOISE)
-    return default_rule(model.kernel, distribution, kinks=program.uses("max", slice(-1)))
+    max_before_last_layer = program.uses("max", slice(None, -1))
+    return default_rule(model.kernel, distribution, kinks=max_before_last_layer)
 
 
 def _draws(model: RandomGraphModel, program: Program) -> int:
@@ -164,10 +165,11 @@ def _draws(model: RandomGraphModel, program: Program) -> int:
     if not program.uses("mean"):  # They serve only a mean readout, and each passes through all layers.
         return 1 << 13
     on_pairs = [s for s in program.aggregations if s.operation.kind == "mean" and s.operation.message is not None]
-    # Here the draws are also the targets, and the work is the square of their number.
+    # If a message reads the receiving node and a later mean needs it at every draw, the work is the draws squared.
     squared = any(any(step.operation.own) and program.uses("mean", slice(step.layer + 1, None)) for step in on_pairs)
     most = 1 << 14 if squared else 1 << 18 if on_pairs else 1 << 19
-    return min(most, (1 << 26) // max(*program.widths, model.noise.dim), (1 << 16) * model.noise.dim)
+    fit_in_memory = (1 << 26) // max(*program.widths, model.noise.dim)
+    return min(most, fit_in_memory, (1 << 16) * model.noise.dim)
 
 
 @jax.jit
@@ -205,6 +207,6 @@ def _integrate(sources: Points, sent: Array, query: Query) -> Array:
     *_, operands, own_sent = query.with_equal_rows()
     assert own_sent is not None
     isolated, result = with_rows(isolated, len(own_sent)), with_rows(result, len(own_sent))
-    # Other rows pass a value that is in use anyway, so that the discarded branch keeps gradients finite.
+    # Rows that are not isolated pass a value that is in use anyway, so the discarded branch has finite gradients.
     own_sent, weights = jnp.where(isolated, own_sent, sent[:1]), jnp.ones(len(own_sent), result.dtype)
     return jnp.where(isolated, over_own_loop(aggregation, own_sent, operands, weights), result)

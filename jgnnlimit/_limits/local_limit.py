@@ -36,7 +36,7 @@ from jgnnlimit._models.sparse_bernoulli import draw_sparse, known_ceiling
 from jgnnlimit._pytree import as_pytree, copied
 
 _SMALLER, _MORE = 8, 4  # The graphs of the check have an eighth of the nodes, and are four times as many.
-_SIGNIFICANT = 5  # Standard errors, by which two sizes differ by chance about once in 10^5 means.
+_SIGNIFICANT = 5  # By chance, the two sizes differ by so many standard errors about once in 10^5 means.
 _FEW_NODES = 100  # If fewer carry a mean, it depends on a tail that the sample has barely seen.
 _MOST_SAMPLES = 1 << 26
 _WORK_OF_A_NODE = 2500  # A sampled node takes about as long as so many pairs of a limit function.
@@ -263,7 +263,7 @@ def _draw_graphs(model: RandomGraphModel, key: Array, size: _GraphSize, count: i
 
 @functools.partial(jax.jit, static_argnames="size")
 def _draw_graph(model: RandomGraphModel, key: Array, size: _GraphSize, index: ArrayLike) -> SparseGraph:
-    # No study has the size 0, so with the same key it still draws other graphs.
+    # A study first folds in its size, which is never 0. So a study with the same key draws other graphs.
     key = functools.reduce(jax.random.fold_in, (0, size.nodes, index), key)
     latents, noise = model.draw_nodes(key, size.nodes)
     options: dict[str, Any] = {"self_loops": model.self_loops, "noise": noise, "count": None}
@@ -272,7 +272,7 @@ def _draw_graph(model: RandomGraphModel, key: Array, size: _GraphSize, index: Ar
 
 
 def _used_slots(graph: SparseGraph) -> SparseGraph:
-    used = np.flatnonzero(graph.receivers < graph.size)
+    used = np.flatnonzero(graph.receivers < graph.size)  # An unused slot has the receiver `graph.size`.
     return graph.replace(senders=graph.senders[used], receivers=graph.receivers[used], weights=graph.weights[used])
 
 
@@ -295,13 +295,14 @@ def _summarise(values: Array, on_smaller: Array) -> tuple[Expectation, Array, Ar
     value = values.mean(1).mean(0)
     values, on_smaller = lax.stop_gradient((values, on_smaller))
     error, smaller_error = (each.mean(1).std(0, ddof=1) / len(each) ** 0.5 for each in (values, on_smaller))
-    sizes = jnp.abs(values)
-    rounding = 16 * precision(values.dtype) * sizes.mean((0, 1))
+    magnitudes = jnp.abs(values)
+    rounding = 16 * precision(values.dtype) * magnitudes.mean((0, 1))
     gap = jnp.abs(value - on_smaller.mean(1).mean(0))
     depends_on_size = gap > _SIGNIFICANT * jnp.hypot(error, smaller_error) + rounding
 
-    # This is the effective number of nodes, (Σ|v|)² / Σv². A rare event has few too, but all of those that are not 0.
-    shares = sizes / sizes.sum((0, 1))
-    rests_on_few = 1 / (shares**2).sum((0, 1)) < jnp.minimum(_FEW_NODES, (sizes > 0).sum((0, 1)) / _FEW_NODES)
+    # Few nodes carry the mean of a rare event too. That is no tail, as they are a fair share of the nonzero ones.
+    shares = magnitudes / magnitudes.sum((0, 1))
+    effective_nodes, nonzero = 1 / (shares**2).sum((0, 1)), (magnitudes > 0).sum((0, 1))
+    rests_on_few = effective_nodes < jnp.minimum(_FEW_NODES, nonzero / _FEW_NODES)
     error = jnp.where(depends_on_size | rests_on_few, jnp.inf, error + rounding)
     return Expectation(value, error), depends_on_size, rests_on_few

@@ -79,19 +79,15 @@ class Table(PyTreeObject):
         if not self.is_cheap(below.nesting):
             return self.reduce(query, below)
         own = query.aggregation.own
-        rows = (
-            query.targets,
-            query.own_sent,
-            [x if is_own else None for x, is_own in zip(query.operands, own, strict=True)],
-        )
+        own_operands = [operand if is_own else None for operand, is_own in zip(query.operands, own, strict=True)]
 
         def on_block(rows: tuple[Array, Array | None, list[Array | None]], table: Table, *_: PyTree) -> Array:
-            operands = tuple(
-                whole if part is None else part for part, whole in zip(rows[2], query.operands, strict=True)
-            )
-            return table.reduce(query._replace(targets=rows[0], own_sent=rows[1], operands=operands), below)
+            targets, own_sent, parts = rows
+            operands = tuple(whole if part is None else part for part, whole in zip(parts, query.operands, strict=True))
+            return table.reduce(query._replace(targets=targets, own_sent=own_sent, operands=operands), below)
 
-        return in_blocks(on_block, rows, self, query, below.model)
+        # The query and the model are passed only so that `in_blocks` sees whether they hold tracers.
+        return in_blocks(on_block, (query.targets, query.own_sent, own_operands), self, query, below.model)
 
     def is_cheap(self, nesting: int) -> bool:
         """Whether a whole block of targets costs less than a compilation."""

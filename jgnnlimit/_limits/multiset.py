@@ -62,7 +62,7 @@ def _even_sample(distribution: Distribution, size: int, seed: int) -> Array:
     # This is systematic sampling: equally spaced quantiles, with one random offset.
     masses, quantiles = distribution.masses, (jnp.arange(size) + np.random.default_rng(seed).random()) / size
     index = jnp.searchsorted(jnp.cumsum(masses), quantiles * masses.sum()).clip(max=len(masses) - 1)
-    index = jnp.where(masses[index] > 0, index, jnp.argmax(masses))
+    index = jnp.where(masses[index] > 0, index, jnp.argmax(masses))  # Rounding may pick an atom without mass.
     if len(masses) <= size // 8:  # An atom too rare for a place of its own gets one, as it may set a maximum.
         places, rare = jnp.arange(len(masses)) * (size // len(masses)), (masses > 0) & (masses < 2 / size)
         index = index.at[places].set(jnp.where(rare, jnp.arange(len(masses)), index[places]))

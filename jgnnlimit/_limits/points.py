@@ -48,13 +48,14 @@ def as_targets(model: RandomGraphModel, latents: Array) -> Array:
 
 @jax.jit
 def nearby_first(latents: Array) -> Array:
-    """An order in which nearby points come together: along the Z-shaped curve through their first three coordinates."""
+    """An order in which nearby points come together: the Morton order (Z-order) of their first three coordinates."""
     latents = lax.stop_gradient(latents[:, :3])
     dim, low = latents.shape[1], latents.min(0)
     bits = 30 // dim
     cells = ((latents - low) / (latents - low).max() * (2**bits - 1)).astype("uint32")[..., None]
-    places = (np.arange(bits) * dim + np.arange(dim)[:, None]).astype("uint32")
-    return jnp.argsort((((cells >> np.arange(bits, dtype="uint32")) & 1) << places).sum((1, 2), dtype="uint32"))
+    digits = (cells >> np.arange(bits, dtype="uint32")) & 1
+    places = (np.arange(bits) * dim + np.arange(dim)[:, None]).astype("uint32")  # The axes' bits are interleaved.
+    return jnp.argsort((digits << places).sum((1, 2), dtype="uint32"))
 
 
 def arranged(points: Points) -> Points:
@@ -88,8 +89,8 @@ class Connectivity(PyTreeObject):
             self.has_loop = loops and may_be_isolated and aggregation.reduce != "all_pairs"
         else:
             is_sum = aggregation.reduce in ("sum", "relative_sum")
-            counts = aggregation.kind != "mean" or (is_sum and may_be_isolated)
-            self.has_loop = loops and view == "unit_loops" and not model.self_loops and counts
+            loop_matters = aggregation.kind != "mean" or (is_sum and may_be_isolated)
+            self.has_loop = loops and view == "unit_loops" and not model.self_loops and loop_matters
 
     def to_measure(self, targets: Array, sources: Array, masses: Array) -> Edges:
         """Edges to weighted points. Under Bernoulli edges, a share W of each point is present."""
@@ -106,6 +107,5 @@ class Connectivity(PyTreeObject):
             return self.to_measure(targets, sources, masses)
         # The targets get the number -1, so that none is taken for one of the sources.
         outsiders = targets, jnp.full(len(targets), -1, "int32"), jnp.zeros((len(targets), 2), "uint32")
-        return BernoulliEdges(
-            self.kernel, outsiders, (sources, jnp.arange(len(sources), dtype="int32"), tags), masses, 1.0
-        )
+        numbered = sources, jnp.arange(len(sources), dtype="int32"), tags
+        return BernoulliEdges(self.kernel, outsiders, numbered, masses, 1.0)

@@ -20,18 +20,19 @@ class Pointwise(Table):
         if aggregation.reduce == "apply":
             raise ValueError("an Aggregation cannot run on a point cloud's list of edges; use means and maxima")
         assert isinstance(model, PointCloud) and model.neighbors is not None
-        degree = model.neighbors + (model.self_loops if aggregation.view is None else aggregation.view != "no_loops")
+        has_loop = model.self_loops if aggregation.view is None else aggregation.view != "no_loops"
+        degree = model.neighbors + has_loop
         self.factor = {"sum": degree, "relative_sum": degree, "all_pairs": 0}.get(aggregation.reduce, 1)
 
     def is_cheap(self, nesting: int) -> bool:
         return True
 
     def reduce(self, query: Query, below: Below) -> Array:
-        return _hear_oneself(self, query)
+        return _scaled_own_message(self, query)
 
 
 @jax.jit
-def _hear_oneself(table: Pointwise, query: Query) -> Array:
+def _scaled_own_message(table: Pointwise, query: Query) -> Array:
     aggregation, _, targets, operands, own_sent = query.with_equal_rows()
     assert own_sent is not None
     message = over_own_loop(aggregation, own_sent, operands, jnp.ones(len(targets), aggregation.dtype))

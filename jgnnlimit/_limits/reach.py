@@ -1,4 +1,4 @@
-"""How narrow a kernel is next to the support of P, as far as static facts tell. This decides a rule's size."""
+"""How narrow a kernel is next to the support of P. A rule's size depends on it, so only Python floats are read."""
 
 import math
 from typing import Any
@@ -27,8 +27,8 @@ def share_in_reach(kernel: Kernel, distribution: Cube) -> float | None:
     if not (offers(kernel, Local) and isinstance(reach := kernel.reach(any_point), float)):
         return None
     dim, extent = distribution.cube_dim, distribution.extent or math.inf
-    unit_ball = math.exp(dim / 2 * math.log(math.pi) - math.lgamma(dim / 2 + 1))
-    return min(unit_ball * min(reach / extent, 1) ** dim, 1.0) if extent < math.inf else None
+    unit_ball_volume = math.exp(dim / 2 * math.log(math.pi) - math.lgamma(dim / 2 + 1))
+    return min(unit_ball_volume * min(reach / extent, 1) ** dim, 1.0) if extent < math.inf else None
 
 
 def least_share(kernel: Kernel, distribution: Distribution) -> float:

@@ -148,11 +148,13 @@ class GaussLegendre(_CubeRule):
     def replicates(self, distribution: Distribution, analytic: bool) -> list[Replicate]:
         # Any two orders often err alike at a jump or a kink, and four rarely do.
         step = max(round(0.13 * self.order), 1)
-        orders = [self.order - k * step + (step > 2 and k == 2) for k in (1, 2, 3)]
+        uneven = int(step > 2)  # Where there is room, this keeps the orders from being equally spaced.
+        orders = [self.order - step, self.order - 2 * step + uneven, self.order - 3 * step]
         if self.order < 4:  # Lower orders say little here, and higher ones are cheap in few dimensions.
             higher = [GaussLegendre(self.order + k) for k in (1, 2, 3)]
-            orders = [rule.order for rule in higher if rule.count(distribution) <= 1 << 15] or [self.order - 1 or 2]
-        # A very low order also errs on the smooth part of an integrand, far more than this one does.
+            fallback = self.order - 1 if self.order > 1 else 2
+            orders = [rule.order for rule in higher if rule.count(distribution) <= 1 << 15] or [fallback]
+        # A very low order errs far more than this one even on a smooth integrand, so its distance is discounted.
         return [(GaussLegendre(q), min((q + 1) / self.order, 1) ** 8 if q < 6 else 1) for q in orders]
 
 
@@ -205,7 +207,7 @@ class Sobol(_RandomRule, _CubeRule):
 
 
 class _ShortSobol(Sobol):
-    """All but the last three points."""
+    """Sobol points whose last three have no mass, so that the share on each side of a jump differs from the rule's."""
 
     def _masses(self) -> np.ndarray:
         return super()._masses() * (np.arange(self.size) < max(self.size - 3, 1))
@@ -223,7 +225,7 @@ class MonteCarlo(_RandomRule):
 
     def nodes(self, distribution: Distribution, pad_to: int = 0) -> Points:
         masses = self._masses()
-        # A stream of its own, so that the nodes are not those of a graph drawn with the same seed.
+        # An arbitrary number is folded in, so that the nodes are not those of a graph drawn with the same seed.
         points = distribution.sample(jax.random.fold_in(jax.random.key(self.seed), 0x6A676E6E), self.size)
         return arranged(Points(points, None, jnp.asarray(masses / self.size, points.dtype)))
 
@@ -313,23 +315,23 @@ def default_rule(kernel: Kernel, distribution: Distribution, *, kinks: bool, bud
         return AllAtoms()
     if offers(distribution, Mixture):
         rules = [default_rule(kernel, part, kinks=kinks, budget=budget) for part in distribution.parts]
-        share = 1 / (1 << (len(rules) - 1).bit_length())
+        share = 1 / (1 << (len(rules) - 1).bit_length())  # It is a power of two, so that Sobol sizes stay valid.
         rule = PerPart(rules)
         return rule.scaled(share, distribution) if rule.count(distribution) > 1 << 14 else rule
     if not offers(distribution, Cube):
         return MonteCarlo(1 << 14)
     dim, extent = distribution.cube_dim, distribution.extent
     if is_ball(kernel) and dim > 1:
-        return Sobol(_points_for_balls(kernel, distribution) if budget == _BUDGET else 1 << 14)
+        return Sobol(_points_for_balls(kernel, distribution))
     if extent == math.inf:
         return Sobol(1 << 14)
     needed = needed_order(kernel, distribution)
-    smooth, needed = needed is not None, needed or 5
-    budget = budget * (1 + kinks) if smooth else 16384  # More than a Gaussian needs: ψ and W may have kinks.
-    order = max(needed, min(int(budget ** (1 / dim) + 1e-9), 512 if smooth else 4096))
+    is_gaussian, needed = needed is not None, needed or 5
+    budget = budget * (1 + kinks) if is_gaussian else 16384  # Other kernels get more nodes, as they may have kinks.
+    order = max(needed, min(int(budget ** (1 / dim) + 1e-9), 512 if is_gaussian else 4096))
     if order**dim > 1 << 15:
         # Only pairs in reach are visited, so a narrow kernel can afford more nodes.
         pairs = float(order) ** (2 * dim) * (share_in_reach(kernel, distribution) or 1)
-        affordable = smooth and order**dim <= 1 << 18 and pairs <= _MOST_PAIRS
+        affordable = is_gaussian and order**dim <= 1 << 18 and pairs <= _MOST_PAIRS
         return GaussLegendre(order) if affordable else Sobol(1 << (15 if needed > 8 else 14))
-    return GaussLegendre(min(order, _HIGHEST_ORDER)) if smooth or dim <= 4 else Sobol(1 << 14)
+    return GaussLegendre(min(order, _HIGHEST_ORDER)) if is_gaussian or dim <= 4 else Sobol(1 << 14)

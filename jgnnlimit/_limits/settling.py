@@ -38,14 +38,15 @@ def check_sums_cancel(solution: Solution, methods: Methods) -> None:
         return bool(np.asarray(sums.differs(first, second)).any(1).mean() < 0.01)
 
     outputs = solution.outputs(points, program.outputs)
-    smaller, smallest = (outputs_with(sum_scale=2.0**-power)[-1] for power in (16, 18))
-    if agree(smaller, smallest) and not agree(smaller, outputs[-1]):
+    moderate, smaller = (outputs_with(sum_scale=2.0**-power)[-1] for power in (16, 18))  # N is 2^20 and 2^18.
+    if agree(moderate, smaller) and not agree(moderate, outputs[-1]):
         raise ValueError(
             f"the sums of this network overflow {outputs[-1].dtype} before their growth cancels; normalise after each "
             "sum, or enable jax_enable_x64"
         )
-    settles = list(map(agree, outputs, outputs_with(sum_seed=1)))
+    settles = list(map(agree, outputs, outputs_with(sum_seed=1)))  # This takes a replicate's N and fluctuation.
     if not settles[-1]:
+        # The features at depth l are the input of layers[l], so the last settled depth numbers the layer at fault.
         last_settled = max(depth for depth, settled in enumerate(settles) if settled or not depth)
         raise ValueError(
             f"layers[{last_settled}] has no limit: it sums over the neighbours, and its output keeps changing as the "
@@ -73,7 +74,7 @@ def check_settles(solution: Solution, methods: Methods, program_for: Callable[[i
             )
 
     def outputs(distinct: int, repeats: int) -> list[np.ndarray]:
-        """At each depth after the first, with shape (samples, points, width)."""
+        """The output of each layer, with shape (samples, points, width)."""
         program = program_for(distinct * repeats)
         samples = (Multiset(distinct * repeats, repeats=repeats, seed=seed) for seed in range(_SAMPLES))
         solutions = [solve(program, model, methods | {"apply": sample}) for sample in samples]
@@ -81,8 +82,8 @@ def check_settles(solution: Solution, methods: Methods, program_for: Callable[[i
 
     depths = zip(outputs(_FEW, 1), outputs(_FEW, 2), outputs(_MANY, 1), outputs(_MANY, 2), strict=True)
     for layer, (few, few_twice, many, many_twice) in enumerate(depths):
-        applies = any(step.layer == layer for step in steps) and np.isfinite(many).all()
-        if applies and not change_shrinks(few_twice - few, many_twice - many, many):  # type: ignore[arg-type]
+        is_tested = any(step.layer == layer for step in steps) and np.isfinite(many).all()
+        if is_tested and not change_shrinks(few_twice - few, many_twice - many, many):  # type: ignore[arg-type]
             raise ValueError(
                 f"layers[{layer}] has no limit: its output keeps changing with the number of neighbours, as a sum "
                 "does; divide by that number"

@@ -40,7 +40,8 @@ class Solution(struct.PyTreeNode):
         nesting_of = dict.fromkeys(wanted, min(nesting, self.nesting))
         for step in reversed(self.program.steps):  # Each maximum leaves one climb fewer to those that it reads.
             if step.output in nesting_of:
-                left = nesting_of[step.output] - (getattr(step.operation, "kind", None) == "max")
+                is_max = getattr(step.operation, "kind", None) == "max"
+                left = nesting_of[step.output] - is_max
                 nesting_of |= {index: max(left, nesting_of.get(index, 0)) for index in step.inputs}
 
         def reads(step: Step) -> Sequence[int]:
@@ -123,7 +124,7 @@ def _noisy_values(program: Program, reading_own: Container[int]) -> frozenset[in
     noisy = {NOISE}
     for step in program.steps:
         skips_sent = isinstance(step.operation, AggregationOp) and step.output not in reading_own
-        if not noisy.isdisjoint(step.inputs[skips_sent:]):
+        if not noisy.isdisjoint(step.inputs[1:] if skips_sent else step.inputs):
             noisy.add(step.output)
     return frozenset(noisy)
 
@@ -135,7 +136,7 @@ def _reading_own(program: Program, model: RandomGraphModel) -> frozenset[int]:
     so a layer that does not depend on it otherwise gives NaN there.
     """
     looped = [step for step in program.aggregations if Connectivity(model, step.operation).has_loop]
-    certain = {step.output for step in looped if step.operation.kind != "mean" or step.operation.reduce == "sum"}
-    noisy = _noisy_values(program, certain)
-    harmless = (step for step in looped if step.inputs[0] not in noisy or program.outputs[step.layer + 1] in noisy)
-    return frozenset(certain.union(step.output for step in harmless))
+    always = {step.output for step in looped if step.operation.kind != "mean" or step.operation.reduce == "sum"}
+    noisy = _noisy_values(program, always)
+    adds_no_noise = (step for step in looped if step.inputs[0] not in noisy or program.outputs[step.layer + 1] in noisy)
+    return frozenset(always.union(step.output for step in adds_no_noise))

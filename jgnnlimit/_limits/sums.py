@@ -21,16 +21,17 @@ from jgnnlimit._limits.points import Connectivity, Points
 from jgnnlimit._models.models import RandomGraphModel
 from jgnnlimit._reductions.tiles import divide
 
-# A product of three degrees still fits in float32, and the replicate's fluctuation is a few roundings of it.
+# These are N. In float32, N³ still fits, and the replicate's fluctuation of √N is a few roundings of N.
 _NEIGHBORS, _REPLICATE_NEIGHBORS = 2.0**36, 2.0**40
 
 
 def with_fluctuation(sent: Array, masses: Array, aggregation: AggregationOp, seed: int) -> Array:
-    """Join what is sent with its product with ξ / √p. A message of pairs is found later, and so gets that factor alone.
+    """Append the columns `sent` · ξ / √p. For a message of pairs, which is computed later, append only ξ / √p.
 
-    Sums over the same edges share their ξ, so that equal sums stay equal. The limit takes seed 0, which has none.
+    Sums over the same edges share their ξ, so that equal sums stay equal. The limit takes seed 0, for which ξ is 0.
     """
-    rng = np.random.default_rng([seed, *f"{aggregation.view} {aggregation.weighted} {aggregation.reverse}".encode()])
+    which_edges = f"{aggregation.view} {aggregation.weighted} {aggregation.reverse}".encode()
+    rng = np.random.default_rng([seed, *which_edges])
     normals = jnp.asarray(rng.normal(size=len(masses)) * bool(seed))
     factors = divide(normals, jnp.sqrt(jax.lax.stop_gradient(masses)))[:, None]
     factors, sent = factors.astype(sent.dtype), with_rows(sent, len(masses))
@@ -42,7 +43,7 @@ def number_of_terms(connectivity: Connectivity, model: RandomGraphModel, seed: i
     count = _REPLICATE_NEIGHBORS if seed else _NEIGHBORS
     if connectivity.weights != "everyone" or model.edges is None:
         return count
-    # There are 1 / α times as many nodes as neighbours. If α falls with n, the result must not depend on it.
+    # There are 1 / α times as many nodes as neighbours. If α falls with n, each seed tries another ratio.
     return count * (1 + seed) if callable(model.edges.sparsity) else count / model.edges.sparsity
 
 

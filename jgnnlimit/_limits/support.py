@@ -25,7 +25,7 @@ def cube_dim(distribution: Distribution | None) -> int | None:
         return distribution.cube_dim
     if offers(distribution, Mixture):
         dims = [cube_dim(part) for part in distribution.parts]
-        return None if None in dims else 1 + max(filter(None, dims))
+        return None if None in dims else 1 + max(filter(None, dims))  # The extra coordinate picks the part.
     return 1 if offers(distribution, Atomic) else None
 
 
@@ -56,7 +56,8 @@ def _place(distribution: Distribution, units: Array) -> tuple[Array, Array]:
 def place(model: RandomGraphModel, units: Array, margin: ArrayLike = 0.0) -> Points:
     """The points at these places of the cube, kept `margin` from its faces. Those in the support have mass 1."""
     margin = jnp.asarray(margin, units.dtype)
-    units = units + lax.stop_gradient(jnp.clip(units, margin, 1 - margin) - units)  # A climb can still leave a face.
+    # The gradient passes straight through the clip, so that a climb can still leave a face.
+    units = units + lax.stop_gradient(jnp.clip(units, margin, 1 - margin) - units)
     latents, inside = _place(model.distribution, units)
     if model.noise is None:
         return Points(latents, None, inside.astype(units.dtype))
@@ -92,4 +93,5 @@ def cover(dim: int, size: int, shift: ArrayLike = 0) -> Array:
     points = jnp.clip(points * (1 + 2 * stretch) - stretch, 0, 1)
     every_corner = corner_count(dim, size) == 2**dim
     corners = jnp.array(list(itertools.product((0, 1), repeat=dim))) if every_corner else points[size // 2 :].round()
+    # The barrier stops XLA from computing what depends on this large constant while it compiles.
     return lax.optimization_barrier(jnp.vstack([jnp.full(dim, 0.5, float), points[: size - len(corners) - 1], corners]))

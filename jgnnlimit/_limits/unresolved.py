@@ -39,8 +39,9 @@ _SENTENCES = {
 
 
 def in_layer(cause: Any, layer: int) -> Any:
-    """A `Cause` with its layer. Causes that have a layer already, and 0 for none, stay as they are."""
-    return cause + len(Cause) * (layer + 1) * ((cause > 0) & (cause < len(Cause)))
+    """A `Cause` with its layer, in one integer. Causes that have a layer already, and 0 for none, stay as they are."""
+    lacks_layer = (cause > 0) & (cause < len(Cause))
+    return cause + len(Cause) * (layer + 1) * lacks_layer
 
 
 def explain(code: int) -> str:
@@ -98,6 +99,7 @@ def _checked_steps(solution: Solution, checks: Checks, wanted: int) -> list[Step
     for step in reversed(solution.program.steps):
         if step.output in needed:
             skips_sent = isinstance(step.operation, AggregationOp) and step.output not in solution.reading_own
-            needed.update(step.inputs[skips_sent:])
-            found += [step] * (step.output in checks)
+            needed.update(step.inputs[1:] if skips_sent else step.inputs)
+            if step.output in checks:
+                found.append(step)
     return found
