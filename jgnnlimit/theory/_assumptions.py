@@ -81,8 +81,8 @@ def measure_assumptions(
     points_key, search_key, bias_key = jax.random.split(key, 3)
     x = model.distribution.sample(points_key, _POINTS)
     if offers(model.distribution, Cube):  # Extremes are most often on the boundary.
-        spread = place(model, cover(model.distribution.cube_dim, _POINTS))
-        x = jnp.where(spread.masses[:, None] > 0, spread.latents, x)
+        covering = place(model, cover(model.distribution.cube_dim, _POINTS))
+        x = jnp.where(covering.masses[:, None] > 0, covering.latents, x)  # A point outside the support has no mass.
     traced, features = model.traced(_POINTS), _checks.on_rows(signal, x, "signal")
     weights, counts = gram(traced.kernel, x, x).astype(x.dtype), (ns - 1).tolist()
     found = [_search(program_for(net, traced, signal, m), features, weights, search_key, m) for m in counts]
@@ -93,9 +93,9 @@ def measure_assumptions(
         if "has no limit" not in str(cause):
             raise
         bias, error = np.full(len(ns), np.inf), np.zeros(len(ns))
-    seen = np.isfinite(bias) & (bias > error)
-    bias_slope = float(fit_slope(ns[seen] - 1, bias[seen])) if seen.sum() >= 2 else np.nan
-    # A sequence counts as tending to 0 if its log-log slope is below -0.05. A bias lost in the noise counts too.
+    significant = np.isfinite(bias) & (bias > error)
+    bias_slope = float(fit_slope(ns[significant] - 1, bias[significant])) if significant.sum() >= 2 else np.nan
+    # A sequence counts as tending to 0 if its log-log slope is below -0.05. So does a bias with a slope of NaN.
     shrinks = not differences.any() or fit_slope(ns[-2:] - 1, (differences * np.sqrt(ns * np.log(ns)))[-2:]) < -0.05
     applies = bool(shrinks and np.isfinite(bias).all() and not bias_slope > -0.05)
     slope = float(fit_slope(ns[-2:] - 1, differences[-2:]))
@@ -105,6 +105,7 @@ def measure_assumptions(
 @functools.partial(jax.jit, static_argnames="count")
 def _search(program: Program, features: Array, weights: Array, key: Array, count: int) -> Array:
     """D_n, μ and λ over neighbourhoods of `count` nodes that lie at one point, at two, or at random ones."""
+    # A neighbourhood is a row of `count` indices into the points.
     each_point = jnp.arange(len(features))[:, None]
     scattered = jax.random.randint(key, (len(features), count), 0, len(features))
     halves = jnp.where(jnp.arange(count) % 2, each_point, scattered[:, :1])
@@ -119,18 +120,20 @@ def _search(program: Program, features: Array, weights: Array, key: Array, count
         return on_multiset(program, edges, {program.outputs[0]: own}, {program.outputs[0]: others}, len(others))
 
     def measure(neighborhood: Array) -> Array:
-        def with_last_at(spot: Array) -> Array:
-            return F(features, features[neighborhood.at[-1].set(spot)], weights[:, neighborhood.at[-1].set(spot)])
+        def with_last_at(point: Array) -> Array:
+            moved = neighborhood.at[-1].set(point)
+            return F(features, features[moved], weights[:, moved])
 
-        def at_point(own: Array, weights: Array) -> Array:
+        def lipschitz_constants(own: Array, own_weights: Array) -> Array:
+            """μ and λ at one node. The Jacobian by features has the axes (output, neighbour, channel)."""
             differentiate = jax.jacrev(lambda u, z, w: F(u[None], z, w[None])[0], (0, 1, 2))
-            jacobians = differentiate(own, features[neighborhood], weights)
+            jacobians = differentiate(own, features[neighborhood], own_weights)
             by_own, by_features, by_weights = map(jnp.abs, jacobians)
             # Each neighbour may spend its distance ‖Δz‖∞ + |Δw| on its features or on its weight.
             return jnp.stack([by_own.sum(1).max(), jnp.maximum(by_features.sum(2), by_weights).sum(1).max()])
 
         difference = jnp.ptp(jax.vmap(with_last_at)(each_point[:, 0]), 0).max()
-        return jnp.append(difference, jax.vmap(at_point)(features, weights[:, neighborhood]).max(0))
+        return jnp.append(difference, jax.vmap(lipschitz_constants)(features, weights[:, neighborhood]).max(0))
 
     return lax.map(measure, neighborhoods).max(0)
 
@@ -141,17 +144,16 @@ def _bias(
     """For each size, the largest bias at the points x, and a margin of four standard errors plus the limit's error."""
     lim = limit(net, model, signal)
     exact, own_error = np.asarray(lim(x), float), float(lim.error(x))
-    smooth = not (lim.program.uses("max") or lim.program.uses("apply"))
+    only_means = not (lim.program.uses("max") or lim.program.uses("apply"))
     bias, error = [], []
     for n in ns:
-        # The mean of all draws is as noisy as one neighbourhood that holds them all, and with nearly the same noise.
-        # Subtracting that neighbourhood's output leaves the bias of n - 1 neighbours less its own, far smaller, one.
-        count, group = int(n) - 1, draws // 16
+        count, group = int(n) - 1, draws // 16  # `_grouped` draws 16 groups, each of `group` neighbourhoods.
         traced = model.traced(group * count)
         programs = [program_for(net, traced, signal, size) for size in (count, group * count)]
-        means, pooled = (np.asarray(a, float) for a in _grouped(*programs, traced, x, key, count, group))
-        # The union's own bias is 1 / group of the one sought, if the bias falls like 1 / n, as that of a mean does.
-        gaps = (means - pooled) / (1 - 1 / group) if smooth else means - exact
+        means, unions = (np.asarray(a, float) for a in _grouped(*programs, traced, x, key, count, group))
+        # In a layer of means, the output on a group's union has nearly the sampling error of the group's mean output,
+        # so it serves as a control variate. Such a bias falls like 1 / n, so the union keeps 1 / group of it.
+        gaps = (means - unions) / (1 - 1 / group) if only_means else means - exact
         bias.append(np.abs(gaps.mean(0)).max())
         error.append(4 * gaps.std(0, ddof=1).max() / np.sqrt(len(gaps)) + own_error)
     return np.array(bias), np.array(error)

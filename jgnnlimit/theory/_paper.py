@@ -44,10 +44,10 @@ def volume_retention(distribution: Distribution) -> VolumeRetention:
         return VolumeRetention(float(sides.min()), float(1 / np.prod(2 * sides)), distribution.dim)
     if offers(distribution, Sphere):
         # The ball holds the cap of chord r, which projects onto a disc of radius r sqrt(1 - r²/4) ≥ r √3/2.
-        k = distribution.dim - 1
+        k = distribution.dim - 1  # The next line is the volume of the unit k-disc over the area of the k-sphere.
         disc_over_sphere = math.exp(math.lgamma((k + 1) / 2) - math.lgamma(k / 2 + 1)) / (2 * math.sqrt(math.pi))
         return VolumeRetention(1.0, disc_over_sphere * (math.sqrt(3) / 4) ** k, k)
-    if offers(distribution, Atomic):
+    if offers(distribution, Atomic):  # A ball holds the atom at its centre, and (2r)^dim ≤ 1 up to r = 1/2.
         masses = np.asarray(distribution.masses, float)
         return VolumeRetention(0.5, float(masses[masses > 0].min()), distribution.dim)
     raise ValueError(
@@ -76,9 +76,9 @@ def estimate_volume_retention(
     dim, tree = dim or distribution.intrinsic_dim, KDTree(points)
     outermost = np.argsort(np.linalg.norm(points - points.mean(0), axis=1))[-500:]
     centres = np.concatenate([points[:500], points[outermost]])
-    counts = {
-        r: tree.query_ball_point(centres, r, p=np.inf, return_length=True).min() - 1 for r in (r0, r0 / 2, r0 / 4)
-    }
+    # A centre is itself a sample, and is not counted.
+    radii = r0, r0 / 2, r0 / 4
+    counts = {r: tree.query_ball_point(centres, r, p=np.inf, return_length=True).min() - 1 for r in radii}
     kappa = min(count / (samples - 1) / (2 * r) ** dim for r, count in counts.items() if count >= 30 or r == r0)
     return VolumeRetention(r0, float(kappa), dim, proved=False)
 

@@ -86,7 +86,7 @@ def aggregate(name: str, layer: MessageLayer, features: Features, setting: Setti
     return Features(*(out._replace(gap=gap) for gap in (np.minimum(out.gap, spread), lipschitz, spread)))
 
 
-# Each of these returns the range of the result with its error, and the Lipschitz constant of its limit.
+# The function for each row returns the range of the result with its error, and the Lipschitz constant of its limit.
 
 
 def _mean(g: Interval, setting: Setting) -> tuple[Interval, np.ndarray]:
@@ -104,13 +104,14 @@ def _max(name: str, g: Interval, slope: np.ndarray, setting: Setting) -> tuple[I
     low, high, carried = multiply(setting.weights(), g)
     lipschitz, log_odds = times(kernel.lipschitz, g.magnitude), setting.log_odds(len(low))
     if offers(model.distribution, Atomic):  # The maximum is exact once the best atom is among the samples.
-        shortfall = (high - low) * (samples * volume_retention(model.distribution).kappa < log_odds)
+        least_mass = volume_retention(model.distribution).kappa
+        shortfall = (high - low) * (samples * least_mass < log_odds)
     else:
-        slope = lipschitz + times(kernel.high, slope)
-        setting.prover.require(slope, "the Lipschitz constants that a max layer needs")
+        product_slope = lipschitz + times(kernel.high, slope)  # The Lipschitz constant of y ↦ W(x, y) g(y).
+        setting.prover.require(product_slope, "the Lipschitz constants that a max layer needs")
         retention = proved(setting.retention or volume_retention(model.distribution))
         radius, diameter = retention.radius(samples, log_odds), float(np.max(setting.domain.high - setting.domain.low))
-        shortfall = times(slope, min(radius, diameter) if radius <= retention.r0 else diameter)
+        shortfall = times(product_slope, min(radius, diameter) if radius <= retention.r0 else diameter)
     return Interval(low, high, carried + shortfall), lipschitz
 
 
@@ -119,14 +120,15 @@ def _symmetric(name: str, g: Interval, setting: Setting) -> tuple[Interval, np.n
     kernel, degree = setting.kernel, setting.least_degree(name)
     t = setting.deviation(len(g.low) + 1)  # The degrees are one more channel.
     shift = (kernel.high - kernel.low) * t
-    least = max(degree - shift, kernel.low)
-    if least < setting.underflow:
+    degree_on_graph = max(degree - shift, kernel.low)
+    if degree_on_graph < setting.underflow:
         raise _isolated(name, setting)
-    gain = math.sqrt(kernel.high / least)
+    gain = math.sqrt(kernel.high / degree_on_graph)
     # A node's normalised weights sum to between 1 / S and S. `terms` has the range R'.
     low, high, carried = multiply(between(1 / gain, gain), g)
     terms = multiply(between(kernel.low / kernel.high, kernel.high / degree), g)
     error = carried + gain * g.magnitude * shift / degree + (terms.high - terms.low) * t
+    # In the limit's Lipschitz constant, W contributes λ_W B / δ, and the node's own degree half as much.
     return Interval(low, high, error), times(1.5 * kernel.lipschitz / degree, g.magnitude)
 
 
@@ -135,15 +137,15 @@ class _RatioWeights(NamedTuple):
 
     unevenness: np.ndarray  # sup c over inf ∫ c dP.
     error: np.ndarray  # The error of ln c.
-    slope: np.ndarray  # The Lipschitz constant of c in x, over ∫ c dP.
+    slope: np.ndarray  # Times half the range of g, this is the limit's Lipschitz constant.
 
 
 def _ratio(name: str, g: Interval, weights: _RatioWeights, setting: Setting) -> tuple[Interval, np.ndarray]:
     """The row for normalised convolution and attention: Δ + Ω η / 2 + Ω β t / δ."""
     spread = g.high - g.low
-    unevenness, error, slope = (np.repeat(x, len(spread) // np.size(x)) for x in weights)
+    unevenness, error, slope = (np.repeat(per_head, len(spread) // np.size(per_head)) for per_head in weights)
     share = unevenness * setting.deviation(len(spread))
-    if setting.kernel.low < setting.underflow and share.max() > 0.5:
+    if setting.kernel.low < setting.underflow and share.max() > 0.5:  # Up to 1/2, the proof covers isolated nodes.
         raise _isolated(name, setting)
     return g._replace(gap=g.gap + times(spread, error / 2 + share)), times(spread / 2, slope)
 
@@ -158,16 +160,16 @@ def _ratio_weights(name: str, layer: MessageLayer, features: Features, setting: 
     """Bound weights of the form c = w exp(score), which may reach 0. A normalised convolution has the score 0."""
     prover, kernel, z, smooth = setting.prover, setting.kernel, features.error, features.smooth
     fixed, path = smooth._replace(gap=np.zeros_like(smooth.gap)), f"{name}.logits"
-    width, error, slope = np.zeros(1), np.zeros(1), np.zeros(1)
+    log_range, error, slope = np.zeros(1), np.zeros(1), np.zeros(1)
     if isinstance(layer, Attention):
         score = layer.logits
         if not offers(score, Score) or path in prover.supplied:
             return _general_weights(name, layer, features, setting)
         out = prover.enclose(path, score.score, z, z)
-        width, error = prover.require(out.high - out.low, f"the range of the score in {name}"), out.gap
-        slope = prover.enclose(path, score.score, smooth, fixed).gap
+        log_range, error = prover.require(out.high - out.low, f"the range of the score in {name}"), out.gap
+        slope = prover.enclose(path, score.score, smooth, fixed).gap  # The node moves, and its neighbour does not.
     # With exp(score) scaled to at most 1, this bounds ∫ c dP from below. The cap keeps it above 0 in float64.
-    mean = setting.least_degree(name) * np.exp(-np.minimum(width, 600))
+    mean = setting.least_degree(name) * np.exp(-np.minimum(log_range, 600))
     return _RatioWeights(kernel.high / mean, error, slope + 2 * kernel.lipschitz / mean)
 
 
@@ -182,7 +184,8 @@ def _general_weights(name: str, layer: Attention, features: Features, setting: S
 
     prover, weights, z, smooth = setting.prover, setting.weights(), features.error, features.smooth
     out = prover.enclose(f"{name}.logits", logits, z, z, weights)
-    width = prover.require(out.high - out.low, f"that c stays between two positive numbers in {name}")
-    fixed, moving = smooth._replace(gap=np.zeros_like(smooth.gap)), np.asarray(setting.kernel.lipschitz)
-    slope = prover.enclose(f"{name}.logits", logits, smooth, fixed, weights._replace(gap=moving)).gap
-    return _RatioWeights(np.exp(width), prover.require(out.gap, f"that ln c is Lipschitz in {name}"), slope)
+    log_range = prover.require(out.high - out.low, f"that c stays between two positive numbers in {name}")
+    fixed = smooth._replace(gap=np.zeros_like(smooth.gap))
+    moving_weights = weights._replace(gap=np.asarray(setting.kernel.lipschitz))
+    slope = prover.enclose(f"{name}.logits", logits, smooth, fixed, moving_weights).gap
+    return _RatioWeights(np.exp(log_range), prover.require(out.gap, f"that ln c is Lipschitz in {name}"), slope)

@@ -16,7 +16,7 @@ from jgnnlimit._models.distributions import Atomic, Boxed, Density, Distribution
 from jgnnlimit._models.mixtures import Mixture, Normal
 from jgnnlimit._models.models import RandomGraphModel
 from jgnnlimit._reductions.offers import Jumps, Separable, offers
-from jgnnlimit.theory._bound.intervals import Interval, Unsupported, enclose, hull
+from jgnnlimit.theory._bound.intervals import Interval, Unsupported, enclose, hull, times
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,7 +51,7 @@ class Prover:
     def __init__(self, supplied: Mapping[str, Constants]) -> None:
         self.supplied = supplied
         self.obstacles: dict[str, str] = {}
-        self.unbounded = "it is unbounded"
+        self.unbounded = "it is unbounded"  # The reason that an error gives if there is no obstacle.
 
     def enclose(self, name: str, function: Callable[..., Array], *inputs: Interval) -> Interval:
         """Enclose the function that the user knows as `name`, over these inputs."""
@@ -62,8 +62,7 @@ class Prover:
                 self.obstacles.setdefault(name, f"it uses {cause}")
         known = self.supplied.get(name, Constants())
         shape = jax.eval_shape(lambda *args: function(*args), *[np.zeros(np.shape(x.low)) for x in inputs]).shape
-        largest = max(float(np.max(x.gap)) for x in inputs)
-        gap = 0.0 if largest == 0 else np.where(np.equal(known.lipschitz, 0), 0, np.multiply(known.lipschitz, largest))
+        gap = times(known.lipschitz, max(float(np.max(x.gap)) for x in inputs))
         out = Interval(*(np.broadcast_to(np.asarray(x, float), shape) for x in (known.low, known.high, gap)))
         if missing := [field for field, value in vars(known).items() if not np.isfinite(value).all()]:
             self.obstacles.setdefault(name, f"its Constants lack {' and '.join(missing)}")
@@ -130,7 +129,8 @@ def kernel_facts(model: RandomGraphModel, domain: Interval, prover: Prover) -> K
     if "kernel" in prover.supplied or not (
         offers(kernel, Separable) or offers(kernel, Jumps) or offers(kernel, LaplaceKernel)
     ):
-        out = prover.enclose("kernel", kernel, domain, domain._replace(gap=0 * domain.gap))
+        fixed = domain._replace(gap=np.zeros_like(domain.gap))  # Only the first argument moves.
+        out = prover.enclose("kernel", kernel, domain, fixed)
         low = float(np.clip(out.low, 0, 1))  # Values in [0, 1] are part of the model's definition.
         return KernelFacts(low, float(np.clip(out.high, 0, 1)), float(out.gap), low)
     scale, dim = float(kernel.scale), distribution.dim
@@ -146,4 +146,5 @@ def kernel_facts(model: RandomGraphModel, domain: Interval, prover: Prover) -> K
     degree = low = math.exp(-(diameter**2))
     if offers(distribution, Boxed):  # The degree is smallest at a corner.
         degree = float(np.prod(math.sqrt(math.pi) / 2 * scale / sides * erf(sides / scale)))
+    # The slope of exp(-r²) is at most √(2 / e), and a Euclidean distance is at most √dim times that of the ∞-norm.
     return KernelFacts(low, 1.0, math.sqrt(2 * dim / math.e) / scale, degree)

@@ -61,7 +61,7 @@ def enclose(function: Callable[..., Array], *inputs: Interval) -> Interval:
 
 
 def times(a: ArrayLike, b: ArrayLike) -> np.ndarray:
-    """A product in which 0 · inf is 0: an unbounded factor is still finite."""
+    """A product in which 0 · inf is 0, as inf stands for a finite value with no known bound."""
     with np.errstate(invalid="ignore"):
         return np.where(np.equal(a, 0) | np.equal(b, 0), 0.0, np.multiply(a, b))
 
@@ -104,10 +104,11 @@ def _reciprocal(a: Interval) -> Interval:
     return Interval(1 / a.high, 1 / a.low, a.gap / a.least**2)
 
 
-def _power(a: Interval, y: int) -> Interval:
-    if y < 0:
-        return _reciprocal(_power(a, -y))
-    return _increasing(lambda x: x**y, lambda a: y * a.magnitude ** max(y - 1, 0))(a if y % 2 else _absolute(a))
+def _power(a: Interval, exponent: int) -> Interval:
+    if exponent < 0:
+        return _reciprocal(_power(a, -exponent))
+    rule = _increasing(lambda x: x**exponent, lambda base: exponent * base.magnitude ** max(exponent - 1, 0))
+    return rule(a if exponent % 2 else _absolute(a))  # An even power increases with the absolute value.
 
 
 def _sine(a: Interval) -> Interval:
@@ -129,8 +130,9 @@ def _dot(a: Interval, b: Interval, dimension_numbers: jax.lax.DotDimensionNumber
     (left, right), (batch, _) = dimension_numbers
     if batch or len(left) != 1:
         raise Unsupported("a batched matrix product")
-    a = Interval(*(np.moveaxis(x, left[0], 0)[(..., *[None] * (b.low.ndim - 1))] for x in a))
-    b = Interval(*(np.moveaxis(x, right[0], 0)[(slice(None), *[None] * (a.low.ndim - x.ndim))] for x in b))
+    for_axes_of_a, for_axes_of_b = [None] * (a.low.ndim - 1), [None] * (b.low.ndim - 1)
+    a = Interval(*(np.moveaxis(x, left[0], 0)[(..., *for_axes_of_b)] for x in a))
+    b = Interval(*(np.moveaxis(x, right[0], 0)[(slice(None), *for_axes_of_a)] for x in b))
     return Interval(*(x.sum(0) for x in multiply(a, b)))
 
 
@@ -176,13 +178,12 @@ def _apply(equation: JaxprEqn, inputs: list[Interval | Array]) -> Sequence[Inter
     args = [_lift(x) for x in inputs]
     if name in _REARRANGEMENTS:
         # JAX could round the bounds to float32, so it rearranges their indices instead.
-        sizes = np.cumsum([0, *(x.low.size for x in args)])
-        numbers = [np.arange(sizes[k], sizes[k + 1], dtype="int32").reshape(x.low.shape) for k, x in enumerate(args)]
-        moved = equation.primitive.bind(*numbers, **params)
-        flat = [np.concatenate([np.ravel(x) for x in bound]) for bound in zip(*args, strict=True)]
-        return [
-            Interval(*(x[np.asarray(m)] for x in flat)) for m in (moved if isinstance(moved, list | tuple) else [moved])
-        ]
+        starts = np.cumsum([0, *(x.low.size for x in args)])
+        indices = [np.arange(starts[k], starts[k + 1], dtype="int32").reshape(x.low.shape) for k, x in enumerate(args)]
+        moved = equation.primitive.bind(*indices, **params)
+        results = moved if isinstance(moved, list | tuple) else [moved]
+        flat_fields = [np.concatenate([np.ravel(x) for x in field]) for field in zip(*args, strict=True)]
+        return [Interval(*(field[np.asarray(index)] for field in flat_fields)) for index in results]
     if name == "convert_element_type" and params["new_dtype"] in (np.float32, np.float64):
         out = args[0]
     elif name == "dot_general":

@@ -97,8 +97,8 @@ def prove(
     kernel, underflow = kernel_facts(model, domain, prover), float(np.finfo(lim.point.dtype).tiny) ** 0.5
     setting = Setting(model, domain, kernel, model.self_loops, n, rho / len(layers), underflow, retention, prover)
     smooth = _signal(lim, model, domain, prover)
-    exact = smooth._replace(gap=np.zeros_like(smooth.gap))
-    features = Features(exact, smooth, exact)
+    no_error = smooth._replace(gap=np.zeros_like(smooth.gap))
+    features = Features(error=no_error, smooth=smooth, worst=no_error)
     for name, layer in layers.items():
         features = _layer(name, layer, features, setting)
     return Bound(float(features.error.gap.max()), float(features.worst.gap.max()))
@@ -107,8 +107,8 @@ def prove(
 def _function_names(name: str, layer: Layer) -> set[str]:
     """The names under which a user may supply constants. A subclass is refused, as it may compute anything."""
     if type(layer) is Update or type(layer) is View:
-        own = {f"{name}.{part}" for part in ("own", "combine", "activation") if type(layer) is Update}
-        return own | _function_names(f"{name}.layer", layer.layer)
+        parts = ["own", "combine", "activation"] if type(layer) is Update else []
+        return {f"{name}.{part}" for part in parts} | _function_names(f"{name}.layer", layer.layer)
     if type(layer) not in (Conv, NormalizedConv, SymmetricConv, Attention, MaxConv):
         raise ValueError(f"mae_bound has no proof for {name}, a {type(layer).__name__}; use predict_mae, or {SIMULATE}")
     return {f"{name}.psi", f"{name}.logits"}
@@ -117,8 +117,8 @@ def _function_names(name: str, layer: Layer) -> set[str]:
 def _signal(lim: Limit, model: RandomGraphModel, domain: Interval, prover: Prover) -> Interval:
     """Enclose the signal, with its Lipschitz constant as the gap. On atoms that is infinite, as none is needed."""
 
-    def signal(*site: Array) -> Array:
-        return _checks.floating(lim.signal(*site))
+    def signal(*point_and_noise: Array) -> Array:
+        return _checks.floating(lim.signal(*point_and_noise))
 
     noise = [] if model.noise is None else [support(model.noise, prover, "noise")]
     if offers(model.distribution, Atomic) and "signal" not in prover.supplied:
@@ -141,9 +141,8 @@ def _layer(name: str, layer: Layer, features: Features, setting: Setting) -> Fea
 
     def through(part: str, function: Callable[..., Array], *inputs: Features) -> Features:
         """Carry the bounds through one of the functions that an `Update` applies at each node."""
-        out = Features(
-            *(setting.prover.enclose(f"{name}.{part}", function, *same) for same in zip(*inputs, strict=True))
-        )
+        by_field = zip(*inputs, strict=True)  # The inputs' `error`, then their `smooth`, then their `worst`.
+        out = Features(*(setting.prover.enclose(f"{name}.{part}", function, *arguments) for arguments in by_field))
         error, worst = (x._replace(gap=np.minimum(x.gap, x.high - x.low)) for x in (out.error, out.worst))
         setting.prover.require(error.gap, f"the Lipschitz constant or the range of {name}.{part}")
         return Features(error, out.smooth, worst)
@@ -157,7 +156,7 @@ def _layer(name: str, layer: Layer, features: Features, setting: Setting) -> Fea
 
 
 def _viewed(layer: View, setting: Setting) -> Setting:
-    """In a complete graph, "all_pairs" changes nothing. Allowing for a loop that is absent does no harm."""
+    """The setting inside a view. A bound with loops holds without them too, and "all_pairs" changes nothing here."""
     if layer.view == "everyone":
-        return setting._replace(kernel=KernelFacts(1.0, 1.0, 0.0, 1.0), loops=True)
+        return setting._replace(kernel=KernelFacts(low=1.0, high=1.0, lipschitz=0.0, degree=1.0), loops=True)
     return setting._replace(loops=setting.loops or layer.view == "loops")

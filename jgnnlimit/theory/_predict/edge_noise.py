@@ -1,8 +1,9 @@
 """What Bernoulli edges add to each node's output, to second order in 1 / √degree.
 
-With the sparsity α, the share of member r in the neighbourhood of a site x has the mean p_r W and the variance p_r W (1
-- α W) / (α n), where W = W(x, y_r). The network is run many times with shares that are perturbed by random signs times
-these deviations, scaled by a small step. Finite differences then give two terms of the expansion:
+Members and sites are those of `population`. With the sparsity α, the share of member r at a site x is the number of
+x's neighbours that lie at y_r, over α n. With r's mass p_r and W = W(x, y_r), it has the mean p_r W and the variance
+p_r W (1 - α W) / (α n). The network is run many times with shares that are perturbed by random signs times their
+standard deviations, scaled by a small step. Finite differences then give two terms of the expansion:
 
 - Each site is split into an antithetic pair: two copies of half its mass, with opposite perturbations. A mean over the
   members then cancels their perturbations, as a mean over n nodes would.
@@ -57,6 +58,7 @@ class _Shares(Edges):
     complete = False
 
     def __init__(self, shares: Array) -> None:
+        # A target is its row of shares, and a source is an index into that row.
         self.targets, self.sources = shares, jnp.arange(shares.shape[1])
         self.masses = jnp.ones(shares.shape[1], shares.dtype)
 
@@ -80,13 +82,14 @@ def edge_noise(
     degrees = sparsity * n * (kernel @ masses)
     # The expansion means nothing below one neighbour, so the noise of such a site is scaled down.
     damping = lax.stop_gradient(jnp.minimum(degrees, 1))[:, None]
-    spread = _safe_sqrt(damping * kernel * (1 - sparsity * kernel) / (sparsity * n))
-    deviations = _safe_sqrt(masses) * spread
+    deviations_at_unit_mass = _safe_sqrt(damping * kernel * (1 - sparsity * kernel) / (sparsity * n))
+    deviations = _safe_sqrt(masses) * deviations_at_unit_mass
     loop = jnp.eye(sites, members, dtype=masses.dtype) * damping / (sparsity * n)
 
     def step_for(deviations: Array) -> Array:
         """The factor on the deviations that brings the noisiest degree into the range of steps."""
-        worst = -_lowest_in_graph(-divide(_safe_sqrt((deviations**2).sum(1)), kernel @ masses), counts)
+        relative = divide(_safe_sqrt((deviations**2).sum(1)), kernel @ masses)  # Each degree's relative deviation.
+        worst = -_lowest_in_graph(-relative, counts)
         # Where every edge is certain, only a loop is left to set the step.
         worst = lax.stop_gradient(jnp.where(worst > 0, worst, lax.rsqrt(sparsity * n)))
         return jnp.clip(worst, _SMALLEST_STEP, _LARGEST_STEP) / worst
@@ -96,6 +99,7 @@ def edge_noise(
 
     def outputs(near_end: Array, far_end: Array, step: Array) -> Array:
         """Run the network on the antithetic pairs. Each end of an edge perturbs it with the sign of its own copy."""
+        # The axes are the site, its copy, the member, and its copy.
         noise = signs[:, None, None] * near_end[:, None, :, None] + signs * far_end[:, None, :, None]
         shares = ((masses * kernel)[:, None, :, None] + step * noise).reshape(2 * sites, -1) / 2
         loops = step**2 * jnp.kron(loop, jnp.eye(2, dtype=loop.dtype))
@@ -107,7 +111,7 @@ def edge_noise(
         return run_among(program, model, antithetic, edges)
 
     # The runs for backtracking walks perturb all members evenly, and give the far end the weight that is lacking.
-    even = spread / members**0.5
+    even = deviations_at_unit_mass / members**0.5
     lacking = jnp.pad(masses - _safe_sqrt(masses[:, None] * masses), ((0, sites - members), (0, 0))) * members * even
     masses_differ, step, backtrack_step = masses.max() > 1.01 * masses.min(), step_for(deviations), step_for(even)
 
@@ -120,8 +124,8 @@ def edge_noise(
 
     def if_needed(run: tuple[Array, Array, Array]) -> Array:
         """Skip the runs for backtracking walks if all masses are equal, as nothing is then lacking."""
-        out = jax.eval_shape(sample, *run)
-        return lax.cond((run[2] == 0) | masses_differ, sample, lambda *_: jnp.zeros(out.shape, out.dtype), *run)
+        out, far_sign = jax.eval_shape(sample, *run), run[-1]
+        return lax.cond((far_sign == 0) | masses_differ, sample, lambda *_: jnp.zeros(out.shape, out.dtype), *run)
 
     # All runs share one loop, so that the network is compiled once. In order, they are the unperturbed run, the
     # samples, the two halves of the pairs for backtracking walks, and the first samples again at half the step.
@@ -134,7 +138,7 @@ def edge_noise(
     unperturbed, noisy, added, removed, halved = jnp.split(runs, np.cumsum(lengths[:-1]))
 
     plus, minus = (noisy - unperturbed)[:, ::2], (noisy - unperturbed)[:, 1::2]
-    first, second = (plus - minus) / (2 * step), (plus + minus) / (2 * step**2)
+    first, second = (plus - minus) / (2 * step), (plus + minus) / (2 * step**2)  # The terms of first and second order.
     backtracking = (added - removed).reshape(_BACKTRACK_PAIRS, sites, 2, -1).mean((0, 2)) / (2 * backtrack_step**2)
     bias = second.mean(0)
     # The fluctuation that all members share averages out over n nodes, so it is taken out of the samples.
@@ -147,8 +151,8 @@ def edge_noise(
 def _kink(full: Array, halved: Array, masses: Array) -> Array:
     """The part of the mean change of the output that is linear in the size of the noise, or 0 if that part is minor.
 
-    A smooth map changes by a s² on average at the step s, and a kink by b s. With the changes at s and at s / 2, 4
-    `halved` - `full` cancels a and leaves b s.
+    At the step s, a smooth map changes by a·s² on average, and a kink by b·s. `full` and `halved` are the changes at s
+    and at s / 2, so 4 `halved` - `full` cancels a and leaves b·s.
     """
     weights = jnp.repeat(masses / 2, 2)[:, None]
     full, halved = ((weights * changes.mean(0)[: len(weights)]).sum(0) for changes in (full, halved))
@@ -160,6 +164,7 @@ def skew_shift(noise: EdgeNoise, masses: Array, n: Array) -> Array:
     """By the Cornish-Fisher expansion, how far a strong skew would move the largest of n nodes' errors."""
     samples = noise.samples[:, : len(masses)]
     scaled = divide(samples, jnp.abs(samples).max())  # Or the cubes would underflow.
+    # A skewness γ moves the quantile σ z by σ γ (z² - 1) / 6, and the largest of n normal numbers has z² ≈ 2 ln n.
     variances, third = (scaled**2).mean(0), jnp.abs(masses @ (scaled**3).mean(0)).max()
     shift = divide(third, (masses @ variances).max()) * jnp.abs(samples).max() * jnp.log(n) / 3
     return jnp.where(third > _LARGEST_SKEW * (masses @ variances**1.5).max(), shift, 0)
@@ -170,7 +175,7 @@ def _mean_over_copies(values: Array, population: Points) -> Array:
 
     A query point sends no messages, so it is no copy of the last member even if it lies at the same place.
     """
-    rows = jnp.concatenate(jax.tree.leaves(population[:2]), 1)
+    rows = jnp.concatenate(jax.tree.leaves((population.latents, population.noise)), 1)
     starts = jnp.append(False, (rows[1:] != rows[:-1]).any(1)) | (jnp.arange(len(rows)) == len(population.masses))
     groups = jnp.cumsum(starts)
     sums, sizes = (jax.ops.segment_sum(x, groups, len(rows))[groups] for x in (values, jnp.ones_like(values)))
@@ -189,7 +194,7 @@ def _safe_sqrt(values: Array) -> Array:
 
 
 def _lowest_in_graph(values: Array, counts: Array) -> Array:
-    """The lowest value that a graph is likely to have: that up to which half a node is expected."""
+    """The lowest value that a graph is likely to have: the first, counting upwards, at which `counts` reach 1/2."""
     order = jnp.argsort(values)
     return values[order[jnp.argmax(jnp.cumsum(counts[order]) >= 0.5)]]
 
@@ -208,8 +213,8 @@ def largest_error(field: Array, noise: EdgeNoise, counts: Array, key: Array) -> 
     tails = jax.random.exponential(extreme_key, (2, *field.shape), field.dtype) / lax.stop_gradient(counts)[:, None]
     z = -ndtri(jnp.clip(tails, 1e-30, 1 - 1e-6))
     z -= (z**3 - 3 * z) / (4 * len(samples))  # Estimated deviations scatter, which would fatten the tails this much.
-    sizes = jnp.where(tails < 1, signs * centre + deviation * z, -jnp.inf).ravel()
-    best, index = lax.top_k(sizes, min(_CANDIDATES, len(sizes)))
+    errors = jnp.where(tails < 1, signs * centre + deviation * z, -jnp.inf).ravel()  # A tail ≥ 1 means no node.
+    best, index = lax.top_k(errors, min(_CANDIDATES, len(errors)))
 
     def is_furthest(index: Array, key: Array) -> Array:
         """Draw the node's other channels given this one, by linear regression, and see if this one is the largest."""
@@ -220,6 +225,7 @@ def largest_error(field: Array, noise: EdgeNoise, counts: Array, key: Array) -> 
         node += slopes * ((signs * deviation * z)[sign, site, channel] - node[channel])
         return jnp.argmax(jnp.abs(centre[site] + node)) == channel
 
+    # The candidates fall in size, so the first one kept is the answer. The last is always kept, so that there is one.
     kept = jax.vmap(is_furthest)(index, jax.random.split(rest_key, len(index))).at[-1].set(True)
     # The last term is 0, unless a site is NaN. It then makes the result NaN, which `top_k` would not.
     return jnp.maximum(best[jnp.argmax(kept)], 0) + 0 * nan_max(centre + deviation)

@@ -40,14 +40,15 @@ _MOST_COORDINATES = 1 << 22
 
 def with_queries(members: Points, queries: Points) -> Points:
     """Return the population that has these query points after its members."""
-    latents, noise = jax.tree.map(lambda *parts: jnp.concatenate(parts), members[:2], queries[:2])
+    rows = (members.latents, members.noise), (queries.latents, queries.noise)
+    latents, noise = jax.tree.map(lambda *parts: jnp.concatenate(parts), *rows)
     return Points(latents, noise, members.masses)
 
 
 def run_among(
     program: Program, model: RandomGraphModel, population: Points, edges: Callable[[AggregationOp], Edges]
 ) -> Array:
-    """The output at each point. `edges` gives those from the members to all points, wherever the kernel matters."""
+    """The output at each site. `edges` joins the members to all sites, for an aggregation that uses the kernel."""
     count, masses = len(population.latents), population.masses
 
     def aggregate(step: Step, values: Values) -> Array:
@@ -107,11 +108,12 @@ def _small_rule(model: RandomGraphModel) -> Rule:
     if not offers(distribution, Cube):
         return rule.scaled(1 / 16, distribution)
     dim, needed = distribution.cube_dim, needed_order(model.kernel, distribution)
-    if needed is None or needed > 8 and needed**dim > 4096:
+    is_narrow = needed is not None and needed > 8  # Such a kernel gets a Gauss rule of up to 4096 points, not 1024.
+    if needed is None or (is_narrow and needed**dim > 4096):
         share = min(1024 / rule.count(distribution), 1 / 16) if needed is None else 1 / 4
         return rule.scaled(share, distribution)
-    order = max(needed, min(round(220 ** (1 / dim)), 64))
-    return GaussLegendre(order) if order**dim <= 1024 or needed > 8 else Sobol(512)
+    order = max(needed, min(round(220 ** (1 / dim)), 64))  # About 220 points in all, unless the kernel needs more.
+    return GaussLegendre(order) if order**dim <= 1024 or is_narrow else Sobol(512)
 
 
 def _repeated_for_noise(model: RandomGraphModel, nodes: Points) -> Points:
@@ -148,7 +150,7 @@ def draw_queries(model: RandomGraphModel, key: Array, n: int, *, kept: int, grap
 @functools.partial(jax.jit, static_argnames=("n", "kept"))
 def _draw_queries(model: RandomGraphModel, keys: Array, n: int, kept: int) -> Points:
     def coordinates(points: Points) -> Array:
-        return jnp.concatenate(jax.tree.leaves(points[:2]), 1)
+        return jnp.concatenate(jax.tree.leaves((points.latents, points.noise)), 1)
 
     def covering_nodes(key: Array) -> Points:
         nodes = Points(*model.draw_nodes(key, n))
@@ -164,8 +166,8 @@ def _draw_queries(model: RandomGraphModel, keys: Array, n: int, kept: int) -> Po
         else:
             spread_points = coordinates(place(model, cover(dim, kept))) - centre
 
-        def nearest(part: Array) -> Array:
-            return jnp.argmin((points**2).sum(1) - 2 * jnp.matmul(part, points.T, precision="highest"), 1)
+        def nearest(targets: Array) -> Array:  # |point - target|² lacks |target|² here, which changes no argmin.
+            return jnp.argmin((points**2).sum(1) - 2 * jnp.matmul(targets, points.T, precision="highest"), 1)
 
         return take(nodes, map_tiles(nearest, spread_points.astype(points.dtype), 8))
 

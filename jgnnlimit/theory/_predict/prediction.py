@@ -123,21 +123,21 @@ def predict(
     n, draws = _checks.integer(n, "n", minimum=2), _checks.integer(draws, "draws", minimum=1)
     if draws > _MOST_DRAWS:
         raise ValueError(f"draws must be at most {_MOST_DRAWS:,}, got {draws:,}")
-    program, model, population = lim.program, lim.traced_model, members_of(lim, rule)
+    program, model, members = lim.program, lim.traced_model, members_of(lim, rule)
     (key, queries_key), pooled = jax.random.split(key), readout is not None
     if lim.model.edges is not None:
         # The members already stand for the typical nodes, so query points are needed only for the outlying ones.
         kept = 128
         queries = draw_queries(model, queries_key, kept if pooled else max(n, kept), kept=kept, graphs=1)
         return _predict_bernoulli(
-            program, model, population, queries, key, float(n), lim.model.sparsity_at(n), draws, pooled
+            program, model, members, queries, key, float(n), lim.model.sparsity_at(n), draws, pooled
         )
-    members = len(population.masses)
-    kept = 512 if members <= 256 else 1024 if members <= 1024 else 4096  # A finer rule means a rougher field.
+    count = len(members.masses)
+    kept = 512 if count <= 256 else 1024 if count <= 1024 else 4096  # A rougher G needs more members, and more queries.
     # The draws share a few sets of nodes. Large sets differ little from each other, so fewer of them do.
     graphs = min(max((1 << 20) // n, 1), 8)
     queries = draw_queries(model, queries_key, 1 if pooled else n, kept=kept, graphs=1 if pooled else graphs)
-    return Prediction(_predict_weighted(program, model, population, queries, key, draws, pooled) / float(n) ** 0.5)
+    return Prediction(_predict_weighted(program, model, members, queries, key, draws, pooled) / float(n) ** 0.5)
 
 
 def _field(program: Program, model: RandomGraphModel, population: Points, key: Array, pooled: bool) -> Array:
@@ -164,8 +164,8 @@ def _mean(masses: Array, values: Array) -> Array:
 def _map_draws(error: Callable[[Array], Array], keys: Array) -> Array:
     """Return `error(key)` for each key. They are computed in batches, which bounds the memory."""
     batch = min(len(keys), 25)
-    whole = jnp.concatenate([keys, keys[: -len(keys) % batch]])  # A shorter last batch would be compiled apart.
-    return lax.map(jax.checkpoint(error), whole, batch_size=batch)[: len(keys)]
+    padded = jnp.concatenate([keys, keys[: -len(keys) % batch]])  # A shorter last batch would be compiled apart.
+    return lax.map(jax.checkpoint(error), padded, batch_size=batch)[: len(keys)]
 
 
 @functools.partial(jax.jit, static_argnames=("draws", "pooled"))
@@ -175,12 +175,14 @@ def _predict_weighted(
     """Draws of √n times the MAE of a weighted graph, which is the largest |G| over the query points."""
 
     def on_graph(queries: Points, keys: Array) -> Array:
-        population, first = with_queries(members, queries), 0 if pooled else len(members.masses)
-        return _map_draws(lambda key: nan_max(jnp.abs(_field(program, model, population, key, pooled)[first:])), keys)
+        population = with_queries(members, queries)
+        rows = slice(0 if pooled else len(members.masses), None)  # The one pooled row, or those of the query points.
+        return _map_draws(lambda key: nan_max(jnp.abs(_field(program, model, population, key, pooled)[rows])), keys)
 
     graphs = len(queries.latents)
     keys = jax.random.split(key, (graphs, -(-draws // graphs)))
-    return lax.map(lambda both: on_graph(*both), (queries, keys)).T.ravel()[:draws]
+    errors = lax.map(lambda both: on_graph(*both), (queries, keys))
+    return errors.T.ravel()[:draws]  # Consecutive draws then come from different graphs.
 
 
 @functools.partial(jax.jit, static_argnames=("draws", "pooled"))
@@ -196,7 +198,7 @@ def _predict_bernoulli(
     pooled: bool,
 ) -> Prediction:
     """Draws of the MAE under Bernoulli edges, in which each node adds its edge noise to G / √n."""
-    queries, masses = jax.tree.map(lambda graphs: graphs[0], queries), members.masses
+    queries, masses = jax.tree.map(lambda graphs: graphs[0], queries), members.masses  # Only one graph was drawn.
     population, query_count = with_queries(members, queries), len(queries.latents)
     n, sparsity = jnp.asarray(n, masses.dtype), jnp.asarray(sparsity, masses.dtype)
     # A query point counts as one outlying node, and the members share the other nodes by their masses. In a small graph

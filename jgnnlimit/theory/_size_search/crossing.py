@@ -56,7 +56,8 @@ def interval(errors: Errors, tolerance: float, rho: float, limit_error: float) -
     rng, references = np.random.default_rng(0), _reference_sizes(errors, rho)
     worst = max(float(x.max()) for x in errors.values())
     # Where the errors vanish they say nothing of their tail, and a graph not yet seen may err as those of other sizes.
-    plausible = [_plausible_summaries(x, rho, worst * (x.max() < _VANISHED * tolerance), rng) for x in errors.values()]
+    unseen = {n: worst * (x.max() < _VANISHED * tolerance) for n, x in errors.items()}
+    plausible = [_plausible_summaries(x, rho, unseen[n], rng) for n, x in errors.items()]
     draws = [dict(zip(errors, summaries, strict=True)) for summaries in zip(*plausible, strict=True)]
     size, _, passes, is_jump = crossing(errors, tolerance, rho)
     lower_bounds = _lower_bounds(errors, rho)
@@ -65,8 +66,8 @@ def interval(errors: Errors, tolerance: float, rho: float, limit_error: float) -
     upper_bounds = {n: math.inf if is_jump and n == passes else float(errors[n].max()) for n in references}
 
     def upper_crossing(summaries: Mapping[int, _Summary]) -> Crossing:
-        own = {n: min(summaries[n].quantile, upper_bounds[n]) for n in references}
-        return _crossing(summaries, references, own, max(tolerance - limit_error, 1e-300))
+        own_quantiles = {n: min(summaries[n].quantile, upper_bounds[n]) for n in references}
+        return _crossing(summaries, references, own_quantiles, max(tolerance - limit_error, 1e-300))
 
     lows = [_crossing(summaries, references, lower_bounds, tolerance + limit_error) for summaries in draws]
     highs = [upper_crossing(summaries) for summaries in draws]
@@ -83,18 +84,20 @@ def _plausible_summaries(values: np.ndarray, rho: float, unseen: float, rng: np.
     """
     values, count = np.sort(values), len(values)
     confidence = (rng.permutation(_DRAWS) + 0.5) / _DRAWS
-    # Whatever the law, the number of errors below its quantile is binomial.
+    # Whatever the law, the number of errors below its quantile is binomial. `bdtr` is the binomial's distribution
+    # function, so each draw is the upper confidence bound on the quantile at its level of `confidence`.
     quantiles = np.interp(confidence, bdtr(np.arange(count), count, 1 - rho), values)
     # Past the largest error the tail is taken to be exponential, with an uncertain scale fitted to the top quarter.
     top = min(max(count // 4, 4), count - 1)
     scales = (values[-top:] - values[-top - 1]).sum() / rng.gamma(top, size=_DRAWS)
-    above_largest = -np.expm1(np.log1p(-confidence) / count)
+    above_largest = -np.expm1(np.log1p(-confidence) / count)  # The mass above the largest error is Beta(1, count).
     quantiles += scales * np.maximum(np.log(above_largest / rho), 0)
     quantiles = np.maximum(quantiles, unseen * (above_largest > rho))
     if values[0] == values[-1]:
         return [_Summary(quantile, float(values[0])) for quantile in quantiles.tolist()]
     # The mean follows Student's law, and moves with the quantile.
-    correlation = np.corrcoef(values, np.arange(count) >= count - min(math.ceil(rho * count), count - 1))[0, 1]
+    is_in_tail = np.arange(count) >= count - min(math.ceil(rho * count), count - 1)
+    correlation = np.corrcoef(values, is_in_tail)[0, 1]
     normal = correlation * ndtri(confidence) + math.sqrt(1 - correlation**2) * rng.normal(size=_DRAWS)
     means = values.mean() * np.exp(normal * values.std() / values.mean() / np.sqrt(rng.chisquare(count - 1, _DRAWS)))
     return list(map(_Summary, quantiles.tolist(), means.tolist()))
@@ -144,5 +147,5 @@ def _extrapolate(summaries: Mapping[int, _Summary], end: int, excess: float) -> 
     slope = statistics.linear_regression(*logs).slope if len(near) > 1 else -0.5
     if slope >= _FLATTEST or excess == 0:
         return math.inf if excess > 1 else 0
-    growth = -math.log(excess) / slope
-    return end * math.exp(growth) if growth < 200 else math.inf
+    log_factor = -math.log(excess) / slope
+    return end * math.exp(log_factor) if log_factor < 200 else math.inf  # The cap keeps exp from overflowing.

@@ -1,9 +1,9 @@
 """The cheapest fan-outs, one for each layer, that keep the nodes' classes.
 
-The cost of a choice is known without a draw, and its agreement is not. So the search tries only choices that are
-cheaper than the best so far. It starts from the smallest equal fan-outs that pass. It then moves one layer's fan-out,
-and gives the next layer the largest that still saves edges. If that passes, the latter is lowered further. All
-choices share their random numbers, which makes their differences less noisy than they are themselves.
+A choice's cost, in sampled edges, is known without a draw, and its agreement is not. So the search tries only choices
+that are cheaper than the best so far. It starts from the smallest equal fan-outs that pass, that is, change few enough
+classes. It then moves one layer's fan-out, and gives the next layer the largest that still saves edges. If that passes,
+the latter is lowered further. All choices use common random numbers, which makes their differences less noisy.
 
 The winner has had some luck with those numbers. It is therefore confirmed on fresh draws, and raised until it passes.
 """
@@ -114,7 +114,7 @@ def required_fanout(
             found = draws.confirm(choice, attempt)
             if found.interval[0] >= agreement:
                 break
-            choice = _raised(draws, choice, 1 + 0.05 * 2**attempt)
+            choice = _raised(draws, choice, 1 + 0.05 * 2**attempt)  # By 5%, then 10%, 20% and so on.
     return found
 
 
@@ -136,7 +136,7 @@ class _Draws:
         if not np.isfinite(outputs).all():
             raise ValueError("the network gives NaN or inf on the whole graph; check the features and the weights")
         self.classes, self.full = outputs.argmax(1), (self.model.full_size,) * len(self.program.hops)
-        self.batch = math.ceil(_CHANGES / max(allowed, _CHANGES / _MOST_NODES) / graph.size)
+        self.batch = math.ceil(_CHANGES / max(allowed, _CHANGES / _MOST_NODES) / graph.size)  # The draws of one try.
         self.adjacency = graph.replace(weights=jnp.ones_like(graph.weights)).to_scipy()
         self.degrees = np.diff(self.adjacency.indptr)
         self.cost, self.tried = functools.cache(self._cost), functools.cache(self._tried)
@@ -149,7 +149,8 @@ class _Draws:
         edges = np.zeros(len(self.degrees))
         for fanout in choice:
             kept = np.minimum(self.degrees, fanout)
-            edges = edges + kept + kept / np.maximum(self.degrees, 1) * (self.adjacency @ edges)
+            chance_of_edge = kept / np.maximum(self.degrees, 1)
+            edges = edges + kept + chance_of_edge * (self.adjacency @ edges)
         return float(edges.mean())
 
     def _tried(self, choice: Choice) -> float:
@@ -168,11 +169,11 @@ class _Draws:
             batch = self._changed(choice, jax.random.fold_in(jax.random.fold_in(self.key, 1 + attempt), index))
             changed += batch.sum(0)
             shares.extend(batch.mean(1))
-        count, kept = len(shares), 1 - float(np.mean(shares))
+        count, agreement = len(shares), 1 - float(np.mean(shares))
         radius = float(stdtrit(count - 1, 0.975) * np.std(shares, ddof=1) / math.sqrt(count))
         unseen = 3 / (count * len(changed))  # The rule of three: so rare a change may not have happened yet.
-        interval = max(kept - radius - unseen, 0.0), min(kept + radius, 1.0)
-        return Fanouts(list(choice), kept, interval, changed / count, self.cost(choice))
+        interval = max(agreement - radius - unseen, 0.0), min(agreement + radius, 1.0)
+        return Fanouts(list(choice), agreement, interval, changed / count, self.cost(choice))
 
     def _changed(self, choice: Choice, key: Array) -> np.ndarray:
         fanouts = np.array(choice, "int32")
@@ -202,7 +203,7 @@ def _least(holds: Callable[[int], bool], most: int) -> int:
     It doubles and then bisects, so a small answer takes few tries.
     """
     high = next((2**power for power in range((most - 1).bit_length()) if holds(2**power)), most)
-    low = 1 + 2 ** (high - 1).bit_length() // 2
+    low = 1 + 2 ** (high - 1).bit_length() // 2  # One above the last power of two that failed, or 1 if none did.
     return low + bisect.bisect_left(range(low, high), True, key=holds)
 
 
@@ -239,7 +240,7 @@ def _cheapest(draws: _Draws, allowed: float) -> Choice:
 
 
 def _raised(draws: _Draws, choice: Choice, factor: float) -> Choice:
-    """Raise the one fan-out that saves the most changes for an edge."""
+    """Multiply one fan-out by `factor`: the one that avoids the most changes of class per added edge."""
     most = draws.full[0]
     raised = [
         _with_fanout(choice, layer, min(math.ceil(factor * k), most)) for layer, k in enumerate(choice) if k < most

@@ -33,16 +33,16 @@ def simulated_size(lim: Limit, target: Target, key: Array, seconds: float, large
     seconds, smallest = float(_checks.positive(seconds, "seconds")), lim.model.smallest_size()
     largest = _checks.integer(largest, "largest", minimum=smallest, maximum=1 << 24)
     sizes = range(smallest, int(min(largest, lim.model.full_size)) + 1)
-    first = _clip(sizes, _FIRST_SIZE)
+    first_step = _clip(sizes, _FIRST_SIZE), 4 * _FEW_GRAPHS  # A step is a size, and a number of graphs to draw.
     with progress_bar(seconds, shown=shown) as advance:
         clock = Clock(seconds, advance)
-        trials, step = Trials(lim, key, target, clock), (first, 4 * _FEW_GRAPHS)
+        trials, step = Trials(lim, key, target, clock), first_step
         while True:
             trials.draw(*step)
             # Errors against a coarser limit are of no use, so a finer one starts the search again.
             may_restart = clock.left > seconds / 2 or len(trials.errors) == 1
             if may_restart and (finer := _refined(trials)):
-                trials, step = Trials(finer, key, target, clock), (first, 4 * _FEW_GRAPHS)
+                trials, step = Trials(finer, key, target, clock), first_step
                 continue
             _check_limit_error(trials)
             if (following := _next_step(trials, sizes)) is None:
@@ -83,7 +83,8 @@ def cannot_tell(lim: Limit) -> ValueError:
 def _next_step(trials: Trials, sizes: range) -> tuple[int, int] | None:
     """The most useful step that the time allows. A second size is drawn in any case, as one gives no slope."""
     for n, graphs in _useful_steps(trials, sizes):
-        graphs = min(graphs, max(trials.affordable(n), _FEW_GRAPHS * (len(trials.errors) < 2)))
+        in_any_case = _FEW_GRAPHS if len(trials.errors) < 2 else 0
+        graphs = min(graphs, max(trials.affordable(n), in_any_case))
         if graphs >= _FEW_GRAPHS:
             return n, graphs
     return None
@@ -93,31 +94,31 @@ def _useful_steps(trials: Trials, sizes: range) -> Iterator[tuple[int, int]]:
     """Sizes and numbers of graphs that would sharpen the answer, the most useful first."""
     errors, tolerance, rho = trials.errors, trials.target.tolerance, trials.target.rho
     size, fails, passes, is_jump = crossing(errors, tolerance, rho)
-    power = 2 ** math.ceil(math.log2(min(size, sizes[-1])))
+    rounded_up = 2 ** math.ceil(math.log2(min(size, sizes[-1])))
 
     def if_untried(n: float) -> Iterator[tuple[int, int]]:
         if (n := _clip(sizes, n)) not in errors:
             yield n, _FEW_GRAPHS if n > 4096 else 4 * _FEW_GRAPHS
 
-    def if_too_few(sizes: list[int], up_to: int) -> Iterator[tuple[int, int]]:
-        """Double the graphs of those sizes that have fewer than `up_to`, starting where there are fewest."""
-        for n in sorted(sizes, key=lambda n: len(errors[n])):
+    def if_too_few(drawn: list[int], up_to: int) -> Iterator[tuple[int, int]]:
+        """At those sizes with fewer than `up_to` graphs, fewest first, double them, and reach `enough` at least."""
+        for n in sorted(drawn, key=lambda n: len(errors[n])):
             if len(errors[n]) < up_to:
                 yield n, max(len(errors[n]), enough(rho) - len(errors[n]))
 
     if passes is None:  # No size has passed yet, so go up, or else sharpen the slope that is extrapolated.
         assert fails is not None
-        yield from if_untried(min(max(power, 2 * fails), 4 * fails))
+        yield from if_untried(min(max(rounded_up, 2 * fails), 4 * fails))
         yield from if_untried(2 * fails)
         if len(errors) == 1:
             yield from if_untried(fails // 4)
-        yield from if_too_few([n for n in errors if 16 * n >= fails], 4 * enough(rho))
+        yield from if_too_few([n for n in errors if 16 * n >= fails], 4 * enough(rho))  # These sizes set the slope.
         return
     ends = [passes] if fails is None else [fails, passes]
     if fails is None:  # No size has failed yet, so go down.
-        yield from if_untried(min(max(power // 2, passes // 8), passes // 2))
+        yield from if_untried(min(max(rounded_up // 2, passes // 8), passes // 2))
     elif passes > 2 * fails + 1:
-        yield from if_untried(min(max(power, 2 * fails), passes // 2))
+        yield from if_untried(min(max(rounded_up, 2 * fails), passes // 2))
     yield from if_too_few(ends, enough(rho))
     # An error that reaches 0 follows no power law, so it can be interpolated only between sizes that lie close.
     reaches_zero = is_jump or trials.target.agreement is not None or trials.lim.model.full_size < math.inf
@@ -125,7 +126,7 @@ def _useful_steps(trials: Trials, sizes: range) -> Iterator[tuple[int, int]]:
         yield from if_untried(max(math.sqrt(fails * passes), fails + 1))
     if max(errors) < 4 * passes:  # A small graph may pass only because it lacks the rare nodes that err.
         yield from if_untried(4 * passes)
-    low, high = interval(errors, tolerance, rho, 0)
+    low, high = interval(errors, tolerance, rho, limit_error=0)
     if high > _SHARP * low + 1:
         yield from if_too_few([n for n in errors if n in ends or low <= n <= high], 32 * enough(rho))
 

@@ -13,7 +13,7 @@ from jgnnlimit._limits.base import Limit, Readout
 from jgnnlimit._study import cells
 from jgnnlimit._study.comparison import Comparison
 
-_CHECKED_NODES = 256  # At which the limit's own error is estimated, for an agreement.
+_CHECKED_NODES = 256  # For an agreement, the limit's own error is estimated at so many nodes.
 
 
 class Target(NamedTuple):
@@ -28,7 +28,8 @@ class Target(NamedTuple):
     def tolerance(self) -> float:
         """The largest error allowed. For an agreement, the error is the share of nodes that change class.
 
-        No power law falls to a share of 0, so for an agreement of 1 the error is the number of those nodes.
+        No power law falls to a share of 0, so for an agreement of 1 the error is the number of those nodes, and the
+        tolerance lies between 0 and 1 of them.
         """
         if self.epsilon is not None:
             return self.epsilon
@@ -76,7 +77,8 @@ class Trials:
         known, text = list(self.errors.get(n, ())), f"{graphs} graphs at {self.lim.model.size_symbol} = {n}"
         key, wanted = jax.random.fold_in(self.key, len(known)), len(known) + graphs
         self.clock.show(text)
-        for batch in np.concatenate(list(cells.chunks(self.lim.model.node_count(n), list(range(graphs))))):
+        chunks = cells.chunks(self.lim.model.node_count(n), list(range(graphs)))
+        for batch in np.concatenate(list(chunks)):  # Batches are whole, so the last may hold more graphs than wanted.
             known.extend(self._measure(cells.run_chunk(self.lim, key, n, batch[None]), is_first=not known))
             self._seconds[n] = min(self._seconds.get(n, math.inf), self.clock.show(text) / len(batch))
             if self.clock.left < 0 and len(known) > 1:  # An interval needs two errors of each size.
@@ -95,7 +97,7 @@ class Trials:
         """Each graph's error. The limit's own is estimated on the first graphs of each size."""
         if self.target.agreement is not None:
             return self._changes_of_class(chunk, is_first=is_first)
-        rows, _ = self._comparison.rows(chunk, None if is_first else 0.0)
+        rows, _ = self._comparison.rows(chunk, error=None if is_first else 0.0)  # None asks for an estimate.
         pooled = self.target.readout is not None
         self.limit_error = max(self.limit_error, rows[0].pooled_limit_error if pooled else rows[0].limit_error)
         return [row.pooled if pooled else row.mae for row in rows]
@@ -103,19 +105,19 @@ class Trials:
     def _changes_of_class(self, chunk: cells.Chunk, *, is_first: bool) -> list[float]:
         """Each graph's error for an agreement, or NaN if an output is NaN."""
         if self.target.readout is None:
-            outputs, values = chunk.outputs, cells.limit_at(self.lim, chunk.sites())
+            outputs, limits = chunk.outputs, cells.limit_at(self.lim, chunk.sites())
         else:
             outputs = getattr(np, self.target.readout)(chunk.outputs, 1, keepdims=True)
-            values = np.broadcast_to(self._comparison.pooled[0], outputs.shape)
+            limits = np.broadcast_to(self._comparison.pooled[0], outputs.shape)
         if is_first:
             # The limit's class is uncertain where its error could swap the two largest outputs.
-            error, margins = self._error_of_values(chunk), np.ptp(np.sort(values)[..., -2:], -1)
+            error, margins = self._error_of_limit_values(chunk), np.ptp(np.sort(limits)[..., -2:], -1)
             uncertain = self.target.error_of_classes((margins > 0) & (margins < 2 * error)).mean()
             self.limit_error = max(self.limit_error, float(uncertain) if np.isfinite(error) else math.inf)
-        errors = self.target.error_of_classes(outputs.argmax(2) != values.argmax(2))
-        return np.where((np.isnan(outputs) | np.isnan(values)).any((1, 2)), np.nan, errors).tolist()
+        errors = self.target.error_of_classes(outputs.argmax(2) != limits.argmax(2))
+        return np.where((np.isnan(outputs) | np.isnan(limits)).any((1, 2)), np.nan, errors).tolist()
 
-    def _error_of_values(self, chunk: cells.Chunk) -> float:
+    def _error_of_limit_values(self, chunk: cells.Chunk) -> float:
         if self.target.readout is not None:
             return self._comparison.pooled[1]
         nodes = np.arange(_CHECKED_NODES) % chunk.latents.shape[1]
