@@ -70,7 +70,8 @@ def floating(values: Any) -> Array:
     array = jnp.asarray(_plain(values))
     if jnp.iscomplexobj(array):
         raise TypeError("expected real numbers, got complex ones")
-    return array.astype(jnp.promote_types(array.dtype, "float32") if array.dtype.kind in "fV" else float)
+    is_float = array.dtype.kind in "fV"  # NumPy gives bfloat16 the kind "V".
+    return array.astype(jnp.promote_types(array.dtype, "float32") if is_float else float)
 
 
 def matrix(values: Any, name: str, shape: str) -> Array:
@@ -111,7 +112,7 @@ def masses(values: Any, count: int, name: str) -> Array:
 
 
 def weights(values: Any, name: str) -> None:
-    """Check that a concrete square matrix is symmetric with entries in [0, 1]."""
+    """Check that a concrete square matrix is symmetric with entries in [0, 1], up to rounding."""
     if not is_concrete(values):
         return
     array = np.asarray(values)
@@ -123,7 +124,7 @@ def weights(values: Any, name: str) -> None:
 
 
 def on_rows(function: Callable[..., Any], rows: Array, name: str, *more: Array) -> Array:
-    """Apply a function from vectors to one vector to every row."""
+    """Map a function from vector to vector over the rows. `more` is the noise, for a signal that takes it too."""
     try:
         # On a GPU the default precision rounds products to ten bits, more than the errors being measured.
         with jax.default_matmul_precision("highest"):

@@ -25,10 +25,11 @@ def interpret(closed: Any, args: Sequence[Any], apply: Callable[[JaxprEqn, list[
 
 def evaluate(equation: JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
     """Evaluate one equation as JAX would, custom derivatives included."""
-    named = {v: x for v, x in zip(equation.invars, inputs, strict=True) if not isinstance(v, Literal)}
-    template = jax.make_jaxpr(lambda *_: [0.0] * len(equation.outvars))(*[0.0] * len(named)).jaxpr
-    single = template.replace(invars=list(named), outvars=equation.outvars, eqns=[equation], effects=equation.effects)
-    return jax.core.eval_jaxpr(single, [], *named.values())
+    given = {v: x for v, x in zip(equation.invars, inputs, strict=True) if not isinstance(v, Literal)}
+    # A dummy jaxpr with as many inputs and outputs supplies the other fields, such as the debug information.
+    template = jax.make_jaxpr(lambda *_: [0.0] * len(equation.outvars))(*[0.0] * len(given)).jaxpr
+    single = template.replace(invars=list(given), outvars=equation.outvars, eqns=[equation], effects=equation.effects)
+    return jax.core.eval_jaxpr(single, [], *given.values())
 
 
 def computing(

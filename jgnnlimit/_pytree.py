@@ -28,7 +28,7 @@ class PyTreeObject:
 
     def _flatten(self) -> tuple[list[tuple[Any, PyTree]], Hashable]:
         fields = {name: value for name, value in vars(self).items() if name not in self._left_out}
-        # JAX rebuilds trees around placeholders, which must stay in the slots that the arrays had.
+        # JAX may put any placeholder in an array's place. `_slots` names the attributes that stay traced even then.
         slots = fields.pop("_slots", ())
         traced = tuple(name for name in sorted(fields) if name in slots or _is_traced(fields[name]))
         static = tuple((name, fields[name]) for name in sorted(fields) if name not in traced)

@@ -24,7 +24,7 @@ def _parse(arguments: Sequence[str]) -> Callable[[], None]:
     """Return the command without running it, so that only tyro's own output is captured here."""
 
     def deferred(command: Callable[..., None]) -> Callable[..., Callable[[], None]]:
-        """A function with the command's signature, from which tyro makes the flags, that only binds them."""
+        """tyro makes flags from the command's signature. This wrapper keeps that, and only binds the flags."""
         return functools.wraps(command)(lambda **flags: functools.partial(command, **flags))
 
     complaint = io.StringIO()

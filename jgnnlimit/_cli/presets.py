@@ -41,17 +41,18 @@ def model(dim: int, scale: float) -> jg.RandomGraphModel:
 
 
 def network(aggregation: AggregationName, depth: int, width: int, seed: int, *, readout: bool = False) -> jg.MPGNN:
-    """Layers with ψ(z) = tanh(z A + b). For one seed, all aggregations share their ψ. A `readout` is affine."""
-    messages, scores = nnx.Rngs(seed), nnx.Rngs(jax.random.fold_in(jax.random.key(seed), 2**30))
+    """Layers with ψ(z) = tanh(z A + b). For one seed, all aggregations share their ψ. `readout` adds an affine head."""
+    # The scores draw from a stream of their own, so that they leave ψ as it is. Any large number would serve for 2**30.
+    psi_rngs, score_rngs = nnx.Rngs(seed), nnx.Rngs(jax.random.fold_in(jax.random.key(seed), 2**30))
     widths, layers = [2, *[width] * depth], list[jg.Layer]()
     for fan_in, fan_out in zip(widths, widths[1:], strict=False):
-        psi = jg.MLP((fan_in, fan_out), rngs=messages)
+        psi = jg.MLP((fan_in, fan_out), rngs=psi_rngs)
         if aggregation == "attention":
-            layers.append(jg.Attention(psi, logits=jg.GATScore(fan_in, rngs=scores)))
+            layers.append(jg.Attention(psi, logits=jg.GATScore(fan_in, rngs=score_rngs)))
         else:
             layers.append({"conv": jg.Conv, "normalized": jg.NormalizedConv, "max": jg.MaxConv}[aggregation](psi))
     if readout:  # A max of weighted messages cannot go far below 0 by itself, as distant nodes offer nearly 0.
-        layers[-1] = jg.Update(layers[-1], activation=jg.MLP((width, 1), activation=jnp.positive, rngs=messages))
+        layers[-1] = jg.Update(layers[-1], activation=jg.MLP((width, 1), activation=jnp.positive, rngs=psi_rngs))
     return jg.MPGNN(layers)
 
 

@@ -40,7 +40,7 @@ def _line_in(path: Path, error: BaseException | None) -> int | None:
 
 @contextlib.contextmanager
 def _as_script(path: Path) -> Iterator[None]:
-    """The file can import its neighbours, does not see the command's flags, and cannot move `--out`."""
+    """Let the file import its neighbours, hide the flags from it, and undo its `chdir`, which would move `--out`."""
     sys.path.insert(0, str(path.resolve().parent))
     flags, sys.argv = sys.argv, [str(path)]
     try:

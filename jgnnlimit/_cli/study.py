@@ -81,11 +81,11 @@ def study(
         setup: A Python file whose setup() returns {label: jg.limit(net, model, signal)}, to study your own limits.
     """
     float64 = presets.set_precision(float64)
-    shape = {"depth": depth, "width": width, "scale": scale}
+    preset_flags = {"depth": depth, "width": width, "scale": scale}
     ordered = sorted(check_sizes(sizes, presets.model(1, 1.0)))
     _checks.integer(seed, "--seed", minimum=0, maximum=2**31 - 1)
     chosen = [flag for flag, value in {"--weights": weights, "--setup": setup}.items() if value is not None]
-    if len(chosen) > 1 or (chosen and any(value is not None for value in (aggregations, dims, *shape.values()))):
+    if len(chosen) > 1 or (chosen and any(value is not None for value in (aggregations, dims, *preset_flags.values()))):
         raise ValueError(
             f"{chosen[-1]} sets the aggregation, dimension, depth, width, scale and weights; leave those flags out"
         )
@@ -94,7 +94,7 @@ def study(
     elif weights is not None:
         job = _trained_job(weights, seed)
     else:
-        job = _random_job(aggregations, dims, shape, seed)
+        job = _random_job(aggregations, dims, preset_flags, seed)
     check_repeats(repeats, len(ordered) * len(job.cases), "--repeats")
     settings = {"command": "study", "trained": weights is not None, "seed": seed, "float64": float64} | job.settings
 
@@ -122,7 +122,7 @@ def study(
 
 def _preset_case(net: jg.MPGNN, name: AggregationName, dim: int, scale: float) -> _Case:
     def build() -> jg.Limit:
-        # A quarter of the default nodes is ample for means, and the study refines where it is not.
+        # A quarter of the default quadrature points is ample for means, and the study refines where it is not.
         return jg.limit(net, presets.model(dim, scale), presets.signal, resolution=0 if name == "max" else -1)
 
     return _Case({"aggregation": name, "dim": dim}, _TITLES[name], f"d = {dim}", f"{name}-d{dim}", build)

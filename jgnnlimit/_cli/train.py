@@ -57,14 +57,14 @@ def train(
     setup: dict[str, Any] = {"command": "train", "aggregation": aggregation, "dim": dim, "size": size, "depth": depth}
     setup |= {"width": width, "scale": scale, "learning_rate": learning_rate, "penalty": penalty, "seed": seed}
     presets.check(setup, (dim,), "--dim")
-    for flag, value, smallest, largest in ("--size", size, 2, _LARGEST_SIZE), ("--steps", steps, 1, _MOST_STEPS):
-        if _checks.integer(value, flag, minimum=smallest) > largest:
-            raise ValueError(f"{flag} must be at most {largest:,}, got {value:,}")
+    _checks.integer(size, "--size", minimum=2, maximum=_LARGEST_SIZE)
+    _checks.integer(steps, "--steps", minimum=1, maximum=_MOST_STEPS)
     _checks.positive(learning_rate, "--learning-rate")
     if not 0 <= penalty < float("inf"):
         raise ValueError(f"--penalty must be zero or positive, got {penalty}")
     manifest = {"setup": setup | {"float64": float64}, "fingerprints": {}}
     model, (train_key, test_key) = presets.model(dim, scale), jax.random.split(jax.random.key(seed))
+    # The target's variance is the squared error of the best constant, and so the unit of the loss.
     variance = presets.target(model.distribution.sample(test_key, 1 << 16)).var()
 
     def loss(net: jg.MPGNN, key: Array, graphs: int = _GRAPHS_A_STEP, penalty: float = penalty) -> Array:
@@ -91,7 +91,7 @@ def train(
             ) from error
         history = "".join(f"{step},{value}\n" for step, value in enumerate(result.history))
         write_atomically(out / "history.csv", f"step,loss\n{history}".encode())
-    held_out = jax.jit(lambda net: loss(net, test_key, 100, 0.0))
+    held_out = jax.jit(lambda net: loss(net, test_key, graphs=100, penalty=0.0))
     print(f"Held-out loss over the best constant's: {held_out(net):.3g} before, {held_out(result.net):.3g} after")
     print(f"Wrote {out / 'weights.msgpack'}. To study it: jgnnlimit study --weights {out} --out DIR")
 

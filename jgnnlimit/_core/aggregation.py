@@ -28,7 +28,7 @@ class AggregationOp:
     |---|---|
     | "sum", "mean", "max" | the sum, the mean or the maximum of the messages over the neighbours |
     | "relative_sum" | their sum up to a factor that all nodes share, for formulas in which that cancels |
-    | "all_pairs" | their sum divided by α n, which is the graphon shift |
+    | "all_pairs" | their sum divided by α n, where α is the sparsity: the graphon shift |
     | "softmax" | the mean of the last `width` sent values, under the weights c · exp(logits) that the message returns |
     | "largest" | a scale that need not be exact: the largest message, or without one, the largest value sent at all |
     | "apply" | the message itself, which takes all the neighbours at once |
@@ -61,7 +61,7 @@ class AggregationOp:
 
     @property
     def heads(self) -> int:
-        """The number of attention heads, for a softmax."""
+        """The number of attention heads of a softmax, whose message returns c or logits with a value for each."""
         assert self.message is not None
         return max(term.aval.shape[0] for term in self.message.jaxpr.outvars)  # type: ignore[attr-defined]
 
@@ -74,7 +74,8 @@ class AggregationOp:
 
         def message(own_row: Sequence[Array], *neighbor: Array) -> PyTree:
             if self.message is None:
-                return neighbor[1] * neighbor[0]
+                sent, weight = neighbor
+                return weight * sent
             remaining = iter(own_row)
             rest = [next(remaining) if own else operand for operand, own in zip(operands, self.own, strict=True)]
             return self.message(*neighbor, *rest)
@@ -95,7 +96,8 @@ def reduce_over(
         features, messages = sent[:, : -aggregation.width], sent[:, -aggregation.width :]
         result = softmax_mean(edges, aggregation, operands, features, messages, has_tails)
     elif aggregation.message is not None:
-        result = {"sum": edges.pair_sums, "mean": edges.pair_mean}.get(reduce, edges.pair_max)(message, own, sent)
+        reduce_pairs = {"sum": edges.pair_sums, "mean": edges.pair_mean}.get(reduce, edges.pair_max)
+        result = reduce_pairs(message, own, sent)
     else:
         result = keep_nan(sent, {"mean": edges.mean, "max": edges.max}.get(reduce, edges.sums)(sent))
     return result.astype(aggregation.dtype)
@@ -145,7 +147,7 @@ def softmax_mean(
 def apply_to_multisets(
     edges: Edges, aggregation: AggregationOp, sent: Array, operands: Sequence[Array], loops: Array | None = None
 ) -> Array:
-    """Hand the message all of a node's neighbours. A node's row of `loops` takes the place of its last neighbour."""
+    """Hand the message all of a node's neighbours. `loops`, what each node sends itself, replaces the last of them."""
     if isinstance(edges, SparseEdges):
         raise ValueError("an Aggregation cannot run on a sparse graph; use graph.to_dense(), or means and maxima")
     function, count = aggregation.on_edge(operands), length(edges.sources)
@@ -156,7 +158,9 @@ def apply_to_multisets(
         raise ValueError("nodes here have different numbers of neighbours, so F needs a `mask` argument")
 
     def node(target: PyTree, own: PyTree, loop: Array | None, index: Array) -> Array:
-        neighbors = jnp.arange(count - 1) + (jnp.arange(count - 1) >= index) if edges.skip_self else jnp.arange(count)
+        neighbors = jnp.arange(count - 1 if edges.skip_self else count)
+        if edges.skip_self:
+            neighbors += neighbors >= index  # This steps over the node itself.
         weights, presence = jax.vmap(edges.pair, (None, 0))(target, take(edges.sources, neighbors))
         features, mask = sent[neighbors], presence.astype(bool)
         if loop is not None:
@@ -168,4 +172,5 @@ def apply_to_multisets(
         return jnp.where(lone, 0, function(own, features, weights, mask | lone))  # type: ignore[call-arg]
 
     nodes = edges.targets, aggregation.own_rows(operands), loops, jnp.arange(length(edges.targets))
-    return map_tiles(jax.checkpoint(lambda rows: jax.vmap(node)(*rows)), nodes, max((1 << 18) // count, 1), edges.mesh)
+    tile_size = max((1 << 18) // count, 1)  # A tile holds about 2¹⁸ pairs.
+    return map_tiles(jax.checkpoint(lambda rows: jax.vmap(node)(*rows)), nodes, tile_size, edges.mesh)

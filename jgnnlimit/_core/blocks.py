@@ -10,7 +10,7 @@ from jgnnlimit import _checks
 from jgnnlimit._pytree import PyTree
 
 BLOCK = 1024
-PADDED_GRAPH = 4096  # A study pads all small graphs to this many nodes, and runs thousands, so it gets its own code.
+PADDED_GRAPH = 4096  # A study runs thousands of small graphs padded to this size, so it is compiled whole, not cut.
 _MOST_ROWS = 16 * BLOCK  # Beyond this, one compilation costs less than the many calls, and allows the faster paths.
 
 

@@ -119,7 +119,7 @@ class Neighborhood:
         query: Message | None = None,
         key: Message | None = None,
     ) -> Array:
-        """Σ_j a_ij ψ(z_j) / Σ_j a_ij, with a = c · exp(logits). With H values of a, each weighs its H-th of ψ.
+        """Σ_j a_ij ψ(z_j) / Σ_j a_ij, with a = c · exp(logits). With H heads, each weighs one of H parts of ψ.
 
         If they are given, `query(z_i)` and `key(z_j)` take the place of z_i and z_j in `c` and `logits`. They are
         computed once for each node, and not for each edge.
@@ -145,14 +145,14 @@ class Neighborhood:
     def apply(self, function: Callable[..., Array], *, masked: bool = False) -> Array:
         """function(z_i, neighbours' features, weights) on whole neighbourhoods; see `Aggregation`."""
         vector, count = as_vector(function, "F"), self._count(self._view)
-        neighbors = [((count, self.own.shape[1]), self.own.dtype), ((count,), self._weight_dtype)]
+        shapes = [((count, self.own.shape[1]), self.own.dtype), ((count,), self._weight_dtype)]
         if masked:
-            neighbors.append(((count,), bool))
+            shapes.append(((count,), bool))
 
         def message(own: Array, features: Array, weights: Array, *mask: Array) -> Array:
             return vector(own, features, weights, **({"mask": mask[0]} if masked else {}))
 
-        return self._reduce("apply", self.own, message, neighbor=[jax.ShapeDtypeStruct(*part) for part in neighbors])
+        return self._reduce("apply", self.own, message, neighbor=[jax.ShapeDtypeStruct(*part) for part in shapes])
 
     def largest_sent(self, psi: Message) -> Array:
         """The largest message of any node, without a gradient: only a scale that keeps powers from overflowing."""
@@ -175,6 +175,7 @@ class Neighborhood:
         return self._under("unit_loops")
 
     def _under(self, view: EdgeView) -> "Neighborhood":
+        """These nodes under `view`, with its weights. Once the view is "everyone", no later one changes it."""
         if "everyone" in (view, self._view):
             return dataclasses.replace(self, _view="everyone", _weighted=True, _all_pairs=False)
         return dataclasses.replace(self, _view=view, _weighted=True)
@@ -210,7 +211,7 @@ class Neighborhood:
         own = jax.tree.map(jnp.asarray, self.own if own is None else own)
         neighbor = neighbor or [_one_row(self.own), jax.ShapeDtypeStruct((), self._weight_dtype)]
         code, operands, is_own = _trace_message(fn, own, neighbor)
-        if reduce == "softmax":
+        if reduce == "softmax":  # `attend` sends the keys, which are `self.own` here, and then the messages.
             aggregation = dataclasses.replace(aggregation, width=sent.shape[1] - self.own.shape[1])
         else:
             result: Any = code.jaxpr.outvars[0].aval
@@ -220,7 +221,7 @@ class Neighborhood:
         return self._for_each_node(self._aggregate(aggregation, sent, *operands))
 
     def _for_each_node(self, result: Array) -> Array:
-        """A pooled result has a single row."""
+        """Repeat a pooled result, which has a single row, for each node."""
         return jnp.broadcast_to(result, (len(self.own), result.shape[1]))
 
 

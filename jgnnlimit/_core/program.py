@@ -38,7 +38,7 @@ class Program(struct.PyTreeNode):
     parameters: tuple[Any, ...]  # The leaves of the network and of the signal.
     steps: tuple[Step, ...] = struct.field(pytree_node=False)
     outputs: tuple[int, ...] = struct.field(pytree_node=False)  # The features after 0, 1, ..., L layers.
-    widths: tuple[int, ...] = struct.field(pytree_node=False)
+    widths: tuple[int, ...] = struct.field(pytree_node=False)  # The width of each of the `outputs`.
     # The values that differ between nodes. It is empty if the layers were traced on all rows of a graph at once.
     per_node: frozenset[int] = struct.field(pytree_node=False)
 
@@ -104,7 +104,7 @@ class Program(struct.PyTreeNode):
         aggregation's inputs it needs at these nodes; it is asked from the last step to the first.
         """
         known = dict(enumerate([*self.constants, *self.parameters], FEATURES + 1)) | values
-        # A backward pass finds the steps that are needed, and the last one that reads each value.
+        # A backward pass finds the needed steps, and the last that reads each value. -1 keeps a value to the end.
         last_reader, steps = dict.fromkeys(wanted, -1), []
         for step in reversed(self.steps):
             if step.output in last_reader and step.output not in known:
@@ -140,7 +140,8 @@ def _at_each_node(rows: list[Array | None], shared: list[Array | None], code: Co
         value if values is None else with_rows(values, max(counts)) for values, value in zip(rows, shared, strict=True)
     ]
     result = jax.vmap(code, [None if values is None else 0 for values in rows])(*inputs)
-    return result[:, 0] if result.shape[1:2] == (1,) else result  # The layers were traced on one row.
+    # The layers were traced on arrays of one row, so a node's result may still have that axis of length 1.
+    return result[:, 0] if result.shape[1:2] == (1,) else result
 
 
 def with_rows(values: Array, rows: int) -> Array:

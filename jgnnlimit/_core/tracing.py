@@ -73,7 +73,7 @@ def trace_program(
             nested, _ = to_jaxpr(forward, trainables, inputs)
         closed, _ = to_jaxpr(lambda *args: interpret(nested, jax.tree.leaves(args), _inline), trainables, inputs)
     jaxpr, parameters = closed.jaxpr, jax.tree.leaves(trainables)
-    given = [index for index, shape in enumerate(inputs) if shape is not None]
+    given = [index for index, shape in enumerate(inputs) if shape is not None]  # Of LATENTS, NOISE and FEATURES.
     shared = [*jaxpr.constvars, *jaxpr.invars[: len(parameters)]]
     numbers = {variable: index for index, variable in enumerate(shared, FEATURES + 1)}
     numbers |= dict(zip(jaxpr.invars[len(parameters) :], given, strict=True))
@@ -85,8 +85,8 @@ def trace_program(
 
 def _hides_aggregation(equation: JaxprEqn) -> bool:
     """Whether an aggregation lies inside this equation's body, where the jaxpr cannot be cut."""
-    inner = [step for body in inner_jaxprs(equation) for step in getattr(body, "jaxpr", body).eqns]
-    return any(step.primitive is _aggregate_p or _hides_aggregation(step) for step in inner)
+    nested = [inner for body in inner_jaxprs(equation) for inner in getattr(body, "jaxpr", body).eqns]
+    return any(inner.primitive is _aggregate_p or _hides_aggregation(inner) for inner in nested)
 
 
 def _inline(equation: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
@@ -94,8 +94,9 @@ def _inline(equation: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
     if not _hides_aggregation(equation):
         return evaluate(equation, inputs)
     if equation.primitive.name == "cond":  # As under vmap, all branches are computed.
-        results = [interpret(branch, inputs[1:], _inline) for branch in equation.params["branches"]]
-        return [lax.select_n(inputs[0], *cases) for cases in zip(*results, strict=True)]
+        chosen, *operands = inputs
+        results = [interpret(branch, operands, _inline) for branch in equation.params["branches"]]
+        return [lax.select_n(chosen, *cases) for cases in zip(*results, strict=True)]
     if equation.primitive.name.startswith(("remat", "checkpoint")):
         return interpret(equation.params["jaxpr"], inputs, _inline)
     _refuse()
@@ -105,7 +106,8 @@ class _Cutter:
     """Goes through a jaxpr's equations in order, and groups them into steps.
 
     `numbers` maps each variable that is a value of the program so far to its number, and the steps' outputs are
-    numbered from `first`. `per_node` holds the numbers of the values that differ between nodes.
+    numbered from `first`. `per_node` holds the numbers of the values that differ between nodes, or is None if the
+    jaxpr was traced on all rows of a graph at once.
     """
 
     def __init__(self, jaxpr: Any, numbers: dict[Any, int], first: int, per_node: set[int] | None) -> None:
@@ -122,7 +124,7 @@ class _Cutter:
                 continue
             self.equations.append(equation)
             for variable in equation.outvars:
-                if variable in outputs:
+                if variable in outputs:  # Output 0 is the signal's, which counts as layer -1.
                     self._value_of(variable, outputs.index(variable) - 1)
         return tuple(self.numbers[variable] for variable in outputs)
 
@@ -138,7 +140,8 @@ class _Cutter:
         if not isinstance(variable, Literal) and variable in self.numbers:
             return self.numbers[variable]
         equations, read = computing(self.equations, [variable], self.numbers)
-        self.equations = [equation for equation in self.equations if equation.outvars]  # An effect happens once.
+        # This step has taken the equations without results, such as prints, and no later step may repeat them.
+        self.equations = [equation for equation in self.equations if equation.outvars]
         jaxpr = self.jaxpr.replace(constvars=[], invars=read, outvars=[variable], eqns=equations)
         inputs = tuple(self.numbers[variable] for variable in read)
         varies = self.per_node is not None and not self.per_node.isdisjoint(inputs)

@@ -58,7 +58,7 @@ def trace_for_nodes(
 ) -> Program:
     """The program of a single node, from its latent point and its noise. It serves every graph, and the limit.
 
-    `count(view)` is the number of neighbours that an `Aggregation` is handed, on which only its F depends.
+    `node_shapes` are the shapes of those two, with one row each, and with None for a model without noise.
     """
     check_not_training(signal, "the signal", "its eval()")
     inputs = *node_shapes, None
@@ -151,15 +151,15 @@ def _first_mixing_layer(
     rng = np.random.default_rng(0)
     weights = rng.uniform(0.1, 0.5, (_TRIAL_NODES, _TRIAL_NODES)).astype(weight_dtype)
     with jax.core.eval_context():  # The trial needs numbers, also under jit, where random ones replace the tracers.
-        graph, stand_ins = DenseGraph(weights + weights.T), dict[int, np.ndarray]()
-    count = count_on(graph.size, graph.self_loops)
+        graph = DenseGraph(weights + weights.T)
+    count, stand_ins = count_on(graph.size, graph.self_loops), dict[int, np.ndarray]()
     rows = [shape and jax.ShapeDtypeStruct((_TRIAL_NODES, shape.shape[1]), shape.dtype) for shape in node_shapes]
     programs = (
         _trace(net, signal, (*node_shapes, None), weight_dtype, count, one_node=True, psi_at_target=psi_at_target),
         _trace(net, signal, (*rows, None), weight_dtype, count, one_node=False),
     )
 
-    def known(value: Any) -> Any:
+    def concrete(value: Any) -> Any:
         if _checks.is_concrete(value):
             return value
         if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
@@ -167,22 +167,22 @@ def _first_mixing_layer(
         return stand_ins.setdefault(id(value), rng.uniform(0.5, 1, value.shape).astype(value.dtype))
 
     with jax.core.eval_context(), np.errstate(invalid="ignore"):
-        alone, together = jax.tree.map(known, programs)
-        for layer in range(alone.depth):
+        one_node, all_rows = jax.tree.map(concrete, programs)
+        for layer in range(one_node.depth):
             # Both programs get the same random features at all depths up to this layer, in three ranges.
             for low, high in (0.1, 1), (-1, 1), (-100, 100):
                 drawn = {
-                    index: rng.uniform(low, high, (_TRIAL_NODES if index in alone.per_node else 1, width))
-                    for index, width in zip(alone.outputs[: layer + 1], alone.widths, strict=False)
+                    index: rng.uniform(low, high, (_TRIAL_NODES if index in one_node.per_node else 1, width))
+                    for index, width in zip(one_node.outputs[: layer + 1], one_node.widths, strict=False)
                 }
-                repeated = {
+                repeated = {  # `all_rows` numbers its values differently, and repeats a pooled one for each node.
                     other: np.resize(drawn[index], (_TRIAL_NODES, drawn[index].shape[1]))
-                    for index, other in zip(alone.outputs[: layer + 1], together.outputs, strict=False)
+                    for index, other in zip(one_node.outputs[: layer + 1], all_rows.outputs, strict=False)
                 }
                 drawn[LATENTS] = repeated[LATENTS] = rng.uniform(low, high, rows[LATENTS].shape)
-                first = np.asarray(run_on_graph(alone, graph, drawn, [alone.outputs[layer + 1]])[0])
-                second = np.asarray(run_on_graph(together, graph, repeated, [together.outputs[layer + 1]])[0])
-                size = np.abs(np.nan_to_num(second, posinf=0, neginf=0)).max(0)
-                if first.shape != second.shape or (np.abs(first - second) > 1e-3 * size).any():
+                found = np.asarray(run_on_graph(one_node, graph, drawn, [one_node.outputs[layer + 1]])[0])
+                expected = np.asarray(run_on_graph(all_rows, graph, repeated, [all_rows.outputs[layer + 1]])[0])
+                scale = np.abs(np.nan_to_num(expected, posinf=0, neginf=0)).max(0)
+                if found.shape != expected.shape or (np.abs(found - expected) > 1e-3 * scale).any():
                     return layer
     return None

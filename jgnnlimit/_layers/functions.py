@@ -20,7 +20,7 @@ HIDDEN_WEIGHTS = (
 
 
 def hides_weights(function: object, *, steps: int = 5) -> bool:
-    """Whether a plain function reaches a flax module in so many steps, through the names in its code."""
+    """Whether a plain function reaches a flax module within `steps` references, through the names in its code."""
     reached, names = [function.function if isinstance(function, Function) else function], set[str]()
     for _ in range(steps):
         reached = list({id(part): part for value in reached for part in _parts(value, names)}.values())
@@ -30,15 +30,15 @@ def hides_weights(function: object, *, steps: int = 5) -> bool:
 
 
 def _parts(value: Any, names: set[str]) -> Iterator[object]:
-    """What code can get from `value` in one step. `names` gathers the words of the functions that have been passed."""
+    """The objects that `value` refers to. Only attributes in `names` count, to which each function adds its own."""
     if isinstance(value, functools.partial):
         yield from (value.func, *value.args, *value.keywords.values())
     elif inspect.ismethod(value):
         yield from (value.__self__, value.__func__)
     elif inspect.isfunction(value) and str(value.__module__).partition(".")[0] not in ("jax", "flax", "jgnnlimit"):
-        words = set(_words(value.__code__))
-        names.update(words)
-        yield from (value.__globals__[word] for word in words & value.__globals__.keys())
+        used = set(_names_in(value.__code__))
+        names.update(used)
+        yield from (value.__globals__[name] for name in used & value.__globals__.keys())
         yield from value.__defaults__ or ()
         for cell in value.__closure__ or ():
             with contextlib.suppress(ValueError):  # The variable may be assigned only later.
@@ -48,14 +48,15 @@ def _parts(value: Any, names: set[str]) -> Iterator[object]:
     elif not inspect.ismodule(value):
         attributes = getattr(value, "__dict__", {})
         yield from (attributes[name] for name in {"__wrapped__", *names} & attributes.keys())
-        yield from [type(value).__call__] * (callable(value) and not inspect.isclass(value))
+        if callable(value) and not inspect.isclass(value):
+            yield type(value).__call__
 
 
-def _words(code: types.CodeType) -> Iterator[str]:
+def _names_in(code: types.CodeType) -> Iterator[str]:
     """The names of the globals and attributes that a function's code uses, also in its inner functions."""
     yield from code.co_names
     for inner in filter(inspect.iscode, code.co_consts):
-        yield from _words(inner)
+        yield from _names_in(inner)
 
 
 def attach(function: Any, name: str) -> Any:

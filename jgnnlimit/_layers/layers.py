@@ -166,7 +166,7 @@ class Attention(MessageLayer):
     def aggregate(self, neighbors: Neighborhood) -> Array:
         if not offers(score := self.logits, Score):
             return neighbors.attend(self.psi, c=self.c, logits=self.logits)
-        # These are the same weights, without taking ln w.
+        # A score's logits are ln w + compare(query, key). With c = w the weights are the same, and need no logarithm.
         return neighbors.attend(
             self.psi, c=lambda q, k, w: w, logits=lambda q, k, w: score.compare(q, k), query=score.query, key=score.key
         )
@@ -180,26 +180,28 @@ class PowerMean(MessageLayer):
         self.power = float(_checks.positive(power, "power"))
 
     def aggregate(self, neighbors: Neighborhood) -> Array:
-        def size(z: Array) -> Array:
+        def absolute(z: Array) -> Array:
             return jnp.abs(self.psi(z))
 
         def term(scale: Array, z: Array, w: Array) -> Array:
             # The weight goes under the power too: a tiny one must tame a huge ratio before it overflows.
-            ratio = divide(size(z), scale)
+            ratio = divide(absolute(z), scale)
             if self.power > 1:
                 return _power(ratio * _power(w, 1 / self.power), self.power)
             return w * _power(ratio, self.power)
 
-        # A scale near the result keeps the powers in range. The plain mean is far below it where a message is large
-        # and its weight small; a first pass relative to the largest message finds those nodes.
-        largest = neighbors.largest_sent(size)
-        means = neighbors.average(lambda z: jnp.append(size(z), _power(divide(size(z), largest), self.power)))
+        # Dividing by a scale near the result keeps the powers in range. The scale is the larger of two estimates. The
+        # plain mean is far too low where a message is large and its weight small. The power mean taken relative to the
+        # largest message of all nodes is right there, but may underflow elsewhere.
+        largest = neighbors.largest_sent(absolute)
+        means = neighbors.average(lambda z: jnp.append(absolute(z), _power(divide(absolute(z), largest), self.power)))
         plain, relative = jnp.split(jax.lax.stop_gradient(means), 2, 1)
         scale = jnp.maximum(plain, largest * _power(relative, 1 / self.power))
-        return scale * _power(divide(neighbors.pair_mean(term, own=scale), _degree(neighbors)), 1 / self.power)
+        mean_of_powers = divide(neighbors.pair_mean(term, own=scale), _mean_weight(neighbors))
+        return scale * _power(mean_of_powers, 1 / self.power)
 
 
-def _degree(neighbors: Neighborhood) -> Array:
+def _mean_weight(neighbors: Neighborhood) -> Array:
     """The mean weight of a node's edges, which turns a mean over neighbours into a weighted average."""
     return neighbors.mean(lambda z: jnp.ones_like(z[:1]))
 
@@ -220,7 +222,7 @@ class CentralMoment(MessageLayer):
         # Two passes: expanding the power would cancel when the spread is small.
         centre = neighbors.average(self.psi)
         moment = neighbors.pair_mean(lambda mean, z, w: w * (self.psi(z) - mean) ** self.order, own=centre)
-        return divide(moment, _degree(neighbors))
+        return divide(moment, _mean_weight(neighbors))
 
 
 class PairConv(Layer):

@@ -17,7 +17,7 @@ def _normal(rngs: nnx.Rngs, shape: tuple[int, ...], deviation: float) -> nnx.Par
     if not isinstance(rngs, nnx.Rngs):
         raise TypeError(f"rngs must be flax.nnx.Rngs(seed), got {type(rngs).__name__}")
     # Drawn in single precision, so that a seed gives the same network with and without float64.
-    # Small shapes cut their numbers from a draw of one length, which is compiled once.
+    # All small shapes take the start of a draw of 256 numbers, so that the draw is compiled only once.
     draw = jax.random.normal(rngs.params(), (max(math.prod(shape), 256),), "float32")
     return nnx.Param(_cut(draw, shape, deviation))
 
@@ -71,8 +71,8 @@ def _leaky_relu(x: Array) -> Array:
 class Score(nnx.Module):
     """Logits ln w + score(z_i, z_j), so that c = w · exp(score). A score compares a query of z_i with a key of z_j."""
 
-    own: nnx.Param
-    other: nnx.Param
+    own: nnx.Param  # The matrix that maps z_i to the query.
+    other: nnx.Param  # The matrix that maps z_j to the key.
 
     def __call__(self, own: Array, other: Array, weight: Array) -> Array:
         return jnp.where(weight == 0, -jnp.inf, jnp.log(jnp.where(weight == 0, 1, weight)) + self.score(own, other))

@@ -139,7 +139,7 @@ class MPGNN(nnx.Module):
             # A layer aggregates inside a while_loop or a derivative. It can run eagerly, but compiles at each call.
             return tuple(run_without_tracing(self, graph, z))
         inputs = {LATENTS: graph.latents, FEATURES: z}
-        outputs = run_on_graph(program, graph, inputs, program.outputs[0 if every_depth else -1 :])
+        outputs = run_on_graph(program, graph, inputs, program.outputs if every_depth else program.outputs[-1:])
         if _checks.is_concrete(outputs) and np.isnan(outputs[-1]).any():
             check_attention(program, graph, inputs)  # This raises if a negative attention coefficient is the cause.
         return tuple(outputs)

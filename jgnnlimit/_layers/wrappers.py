@@ -69,7 +69,8 @@ class View(Layer):
     | "loops", "no_loops" | the same edges, with self loops added or removed | the same; a loop counts in a max |
     | "all_pairs" | the graphon shift A / (α n), for means | ∫ W g dP under both edge models |
 
-    An added loop has the weight W(x, x) in a complete graph, and 1 in any other.
+    Here A is the matrix of weights, α the sparsity of Bernoulli edges or else 1, and g(y) the message from y. An added
+    loop has the weight W(x, x) in a complete graph, and 1 in any other.
 
     Examples:
         >>> pool = jg.View(jg.MaxConv(lambda z: z), "everyone")

@@ -1,8 +1,8 @@
 """Turn graphs' outputs into rows, against a limit that is refined until its own error no longer matters.
 
 The limit's own error is estimated from its replicates, which compute it again in other ways. A limit with maxima may be
-slow, as it climbs to the supremum from each point. It then also has a quick value without that climb. All nodes get the
-quick value, and only those that may set the MAE get the full one.
+slow, as it runs a local search for the supremum, a climb, at each point. It then also has a quick value that skips most
+climbs. All nodes get the quick value, and only those that may set the MAE get the full one.
 """
 
 import functools
@@ -23,9 +23,9 @@ _AT_ONCE, _MOST_CLIMBED = 8, 64
 _WORST_NODES = 1024
 # At most so many nodes are checked for a reason why the limit cannot tell its error.
 _MOST_CHECKED = 1 << 14
-# A replicate may err alike at any one node, so each node also gets this share of the largest error among them.
+# At one node the replicates may agree by chance, so its error is raised by this share of the largest at any node.
 _SHARED_ERROR = 0.1
-# The mean MAE of all graphs may lie below that of the pilot's five, so the limit aims for this share of the latter.
+# The pilot, the first graphs of a size, may overstate the mean MAE, so the limit aims for this share of the pilot's.
 _PILOT_MARGIN = 0.7
 
 
@@ -59,11 +59,12 @@ class Comparison:
         values, slack = self._values(chunk) if self.nodewise else (np.full_like(chunk.outputs, np.nan), np.nan)
         if error is None:
             error = self._limit_error(chunk, values) + slack if self.nodewise else np.nan
-        gaps = np.abs(chunk.outputs - values).astype(float)
+        gaps = np.abs(chunk.outputs - values).astype(float)  # (graphs, nodes, channels)
         pooled, pooled_error = np.full(len(gaps), np.nan), np.nan
         if self.readout is not None:
-            readouts = getattr(np, self.readout)(chunk.outputs.astype(float), 1)
-            pooled, pooled_error = np.abs(readouts - self.pooled[0]).max(1), self.pooled[1]
+            readouts = getattr(np, self.readout)(chunk.outputs.astype(float), axis=1)
+            pooled_limit, pooled_error = self.pooled
+            pooled = np.abs(readouts - pooled_limit).max(1)
         columns = chunk.repeats, gaps.max((1, 2)), np.sqrt((gaps**2).mean((1, 2))), pooled
         figures = zip(*(column.tolist() for column in columns), strict=True)
         n, resolution = gaps.shape[1], self.lim.resolution
@@ -83,13 +84,13 @@ class Comparison:
         Return by how much one of the remaining nodes may exceed the MAE, if its value moves as far as any seen so far.
         """
         gaps = np.abs(outputs - values).max(1)
-        order, largest, rise, slack = np.argsort(-gaps), 0.0, 0.0, 0.0
+        order, mae, largest_move, slack = np.argsort(-gaps), 0.0, 0.0, 0.0
         for start in range(0, min(len(order), _MOST_CLIMBED), _AT_ONCE):
             nodes, rest = order[start : start + _AT_ONCE], order[start + _AT_ONCE :]
             full = cells.limit_at(self.lim, sites[nodes], block=_AT_ONCE)
-            rise, values[nodes] = max(rise, np.abs(full - values[nodes]).max()), full
-            largest = max(largest, np.abs(outputs[nodes] - full).max())
-            if (slack := max(gaps[rest[0]] + rise - largest, 0) if len(rest) else 0) == 0:
+            largest_move = max(largest_move, np.abs(full - values[nodes]).max())
+            values[nodes], mae = full, max(mae, np.abs(outputs[nodes] - full).max())
+            if (slack := max(gaps[rest[0]] + largest_move - mae, 0) if len(rest) else 0) == 0:
                 break
         return float(slack)
 
@@ -110,13 +111,14 @@ class Comparison:
         The error of a supremum is very uneven, and counts only at the nodes and channels that come near to the MAE.
         """
         gaps, count = np.abs(chunk.outputs - values), _AT_ONCE if self.is_slow else _WORST_NODES
-        order = np.argsort(-gaps.max(2))[..., None]
+        order = np.argsort(-gaps.max(2))[..., None]  # Each graph's nodes, from the worst down.
         gaps, sites, values = (np.take_along_axis(array, order, 1) for array in (gaps, chunk.sites(), values))
         block = _AT_ONCE if self.is_slow else None
         others = np.array([cells.limit_at(lim, sites[:, :count], block=block) for lim in self.replicates])
         errors = np.abs(others - values[:, :count]).max(0)
         errors += _SHARED_ERROR * errors.max(1, keepdims=True)
         worst, rest, mae = gaps[:, :count], gaps[:, count:], gaps.max((1, 2))
+        # The true MAE lies between these two. The `rest` of the nodes are taken to err as much as any that was checked.
         highest = np.maximum((worst + errors).max((1, 2)), rest.max((1, 2), initial=0) + errors.max((1, 2)))
         lowest = (worst - errors).max((1, 2))
         return float(np.mean(np.maximum(highest - mae, mae - lowest)) + rounding(values))
@@ -127,11 +129,11 @@ def _magnitude(values: np.ndarray, gaps: np.ndarray) -> float:
 
     An output near 0 is a difference of ordinary ones, so it counts as large as its channel's typical output.
     """
-    sizes = np.abs(values.astype(float))
-    sizes = np.maximum(sizes, np.quantile(sizes, 0.75, 1, keepdims=True))
+    magnitudes = np.abs(values.astype(float))
+    magnitudes = np.maximum(magnitudes, np.quantile(magnitudes, 0.75, axis=1, keepdims=True))
     if not gaps.any():
-        return float(sizes.max())
-    return float(np.mean([size.flat[gap.argmax()] for size, gap in zip(sizes, gaps, strict=True)]))
+        return float(magnitudes.max())
+    return float(np.mean([of_graph.flat[gap.argmax()] for of_graph, gap in zip(magnitudes, gaps, strict=True)]))
 
 
 def refined_for(comparison: Comparison, pilot: cells.Chunk, refinements: int) -> tuple[Comparison, list[Row], float]:

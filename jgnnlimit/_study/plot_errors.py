@@ -12,9 +12,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.axis import Axis
 
-# An axis that spans fewer decades than a key labels the minor ticks with those leading digits.
+# Which minor ticks get a label, by leading digit: 2, 3 and 5 on an axis of under 1 decade, 2 and 5 under 1.5, etc.
 _LABELLED = {1: (2, 3, 5), 1.5: (2, 5), 2.5: (3,), math.inf: ()}
-
 _SIZE_LABELS = {"n": "number of nodes $n$", "k": "fan-out $k$"}
 
 
@@ -30,7 +29,7 @@ class Curve(NamedTuple):
 
 def _literal(text: str) -> str:
     """A user's label stays text: "$" would start mathematics, and a leading "_" would hide it."""
-    return "\u200b" * text.startswith("_") + text.replace("$", r"\$")
+    return "\u200b" * text.startswith("_") + text.replace("$", r"\$")  # U+200B is a space of no width.
 
 
 def new_axes() -> "Axes":
@@ -43,25 +42,26 @@ def draw(
     curve: Curve, size_symbol: str, ax: "Axes | None", label: str | None, overlays: Mapping[str, Sequence[ArrayLike]]
 ) -> "Axes":
     order = np.argsort(curve.sizes)
-    sizes, mean, floor = curve.sizes[order], curve.values.mean(1)[order], curve.at_floor[order]
+    sizes, mean, at_floor = curve.sizes[order], curve.values.mean(1)[order], curve.at_floor[order]
     for name, values in overlays.items():
         if len(values) != len(sizes):
             raise ValueError(f"{name} must hold one value for each of the {len(sizes)} sizes, got {len(values)}")
     ax = new_axes() if ax is None else ax
-    if curve.slope is not None and not floor.all():  # An exact 0 has no place on a logarithmic axis.
+    if curve.slope is not None and not at_floor.all():  # An exact 0 has no place on a logarithmic axis.
         mean = np.where(mean > 0, mean, np.nan)
     colour = ax.plot(sizes, mean, label=_legend_text(curve, label))[0].get_color()
     low, high = np.quantile(curve.values[order], [0.1, 0.9], 1)
     ax.fill_between(sizes, low, high, where=(mean > 0) | (curve.slope is None), color=colour, alpha=0.15, linewidth=0)
-    hollow = curve.unresolved[order] | floor
+    hollow = curve.unresolved[order] | at_floor
     ax.plot(sizes[~hollow], mean[~hollow], "o", color=colour, markersize=4)
     if (hollow & np.isfinite(mean)).any():
         ax.plot(sizes[hollow], mean[hollow], "o", color=colour, markersize=5, markerfacecolor="white")
-        meaning = "unresolved" if (hollow & ~floor).any() else "rounding floor"
+        meaning = "unresolved" if (hollow & ~at_floor).any() else "rounding floor"
         _explain_style(ax, meaning, marker="o", linestyle="", markerfacecolor="white")
     if curve.theory_slope is not None and curve.slope is not None and np.isfinite(curve.slope):
-        rate = sizes.astype(float) ** curve.theory_slope  # It holds up to a constant, which is fitted.
-        ax.plot(sizes, rate * np.exp(np.log(mean[~floor] / rate[~floor]).mean()), "--", color=colour, linewidth=1)
+        rate = sizes.astype(float) ** curve.theory_slope
+        fitted_constant = np.exp(np.log(mean[~at_floor] / rate[~at_floor]).mean())
+        ax.plot(sizes, rate * fitted_constant, "--", color=colour, linewidth=1)
         _explain_style(ax, "theoretical rate", linestyle="--")
     for name, values in overlays.items():
         style = "-." if name == "predicted" else ":"
@@ -74,6 +74,7 @@ def draw(
         axis.set_major_formatter(functools.partial(_tick_label, axis, True))
         axis.set_minor_formatter(functools.partial(_tick_label, axis, False))
         axis.set_tick_params(which="minor", pad=5)  # In line with the labels of the longer ticks.
+    # The entries of `_explain_style` go last, after the curves of all studies.
     entries = sorted(zip(*ax.get_legend_handles_labels(), strict=True), key=lambda entry: entry[0].get_gid() == "key")
     ax.legend(*zip(*entries, strict=True), fontsize="small", frameon=False)
     return ax

@@ -38,7 +38,7 @@ def plot_limit(lim: Limit, graph: Graph | None = None, *, channel: int = 0) -> "
     if not isinstance(lim, Limit) or not isinstance(lim.model, RandomGraphModel) or lim.model.distribution.dim > 2:
         raise ValueError("plot_limit draws the limit on a RandomGraphModel with latent points in one or two dimensions")
     channel = _checks.integer(channel, "channel", minimum=0, maximum=lim.program.widths[-1] - 1)
-    x, dense = _points(lim.model)
+    x, fills_box = _points(lim.model)
     values = np.asarray(lim(x, _mean_noise(lim.model, len(x))))[:, channel]
     panels = 1 if graph is None else 2
     figure, axes = plt.subplots(1, panels, figsize=(4.8 * panels, 3.8), layout="constrained", squeeze=False)
@@ -46,10 +46,10 @@ def plot_limit(lim: Limit, graph: Graph | None = None, *, channel: int = 0) -> "
     if graph is not None:
         outputs, nodes = np.asarray(outputs_on(lim, graph))[:, channel], np.asarray(graph.latents)
         _draw_errors(axes[0, 1], nodes, outputs - np.asarray(lim(nodes, noise_of(lim, graph)))[:, channel])
-    (_draw_line if x.shape[1] == 1 else _draw_surface)(axes[0, 0], x, values, dense, nodes, outputs)
+    (_draw_line if x.shape[1] == 1 else _draw_surface)(axes[0, 0], x, values, fills_box, nodes, outputs)
     axes[0, 0].set_title(f"channel {channel} of the limit" + ("" if nodes is None else f", and of {len(nodes)} nodes"))
     if x.shape[1] == 2:
-        axes[0, 0].margins(0.02 if dense else 0.05)
+        axes[0, 0].margins(0.02 if fills_box else 0.05)
         axes[0, -1].set_ylim(axes[0, 0].get_ylim())
     axes[0, -1].set_xlim(axes[0, 0].get_xlim())
     for ax in axes[0]:
@@ -73,20 +73,20 @@ def _mean_noise(model: RandomGraphModel, rows: int) -> np.ndarray | None:
 
 
 def _draw_line(
-    ax: "Axes", x: np.ndarray, values: np.ndarray, dense: bool, nodes: np.ndarray | None, outputs: np.ndarray | None
+    ax: "Axes", x: np.ndarray, values: np.ndarray, fills_box: bool, nodes: np.ndarray | None, outputs: np.ndarray | None
 ) -> None:
-    ax.plot(x[:, 0], values, "-" if dense else ".", color="black", markersize=3, label="limit", zorder=3)
+    ax.plot(x[:, 0], values, "-" if fills_box else ".", color="black", markersize=3, label="limit", zorder=3)
     if nodes is not None and outputs is not None:
         ax.plot(nodes[:, 0], outputs, ".", markersize=4, alpha=0.6, label="graph")
     ax.legend(frameon=False)
 
 
 def _draw_surface(
-    ax: "Axes", x: np.ndarray, values: np.ndarray, dense: bool, nodes: np.ndarray | None, outputs: np.ndarray | None
+    ax: "Axes", x: np.ndarray, values: np.ndarray, fills_box: bool, nodes: np.ndarray | None, outputs: np.ndarray | None
 ) -> None:
     shown = np.append(values, [] if outputs is None else outputs)
     low, high = np.nanmin(shown), np.nanmax(shown)
-    if dense:
+    if fills_box:
         ax.tripcolor(x[:, 0], x[:, 1], values, shading="gouraud", vmin=low, vmax=high)
     else:
         ax.scatter(x[:, 0], x[:, 1], c=values, s=8, vmin=low, vmax=high)
@@ -104,9 +104,9 @@ def _marker_area(count: int) -> float:
 
 def _draw_errors(ax: "Axes", nodes: np.ndarray, errors: np.ndarray) -> None:
     worst = np.argmax(np.abs(errors))
-    size, heights = abs(errors[worst]), errors if nodes.shape[1] == 1 else nodes[:, 1]
+    largest, heights = abs(errors[worst]), errors if nodes.shape[1] == 1 else nodes[:, 1]
     area = _marker_area(len(nodes)) * (0.4 if nodes.shape[1] == 1 else 0.8)
-    points = ax.scatter(nodes[:, 0], heights, c=errors, s=area, cmap="coolwarm", vmin=-size, vmax=size)
+    points = ax.scatter(nodes[:, 0], heights, c=errors, s=area, cmap="coolwarm", vmin=-largest, vmax=largest)
     ax.scatter(nodes[worst, 0], heights[worst], s=160, facecolors="none", edgecolors="black")
     ax.set_title(f"graph − limit; {errors[worst]:.2g} at the circled node".replace("-", "−"))
     if nodes.shape[1] == 1:

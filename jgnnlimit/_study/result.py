@@ -36,11 +36,12 @@ class Study:
     - `mae` and `rms`, of shape (sizes, repeats): each graph's largest and root-mean-square node error.
     - `slope` and `slope_interval`: the log-log slope of the mean MAE, and its 95% bootstrap interval. Sizes at the
       rounding floor are left out, and with fewer than two sizes left the slope is NaN.
-    - `limit_errors`: the limit's own error at each size; `limit_error` is that of the finest limit used. It is
-      infinite where the limit cannot tell how wrong it is.
+    - `limit_errors`: the limit's own error at each size; `limit_error` is that at the size with the smallest mean
+      MAE. It is infinite where the limit cannot tell how wrong it is.
     - `resolved`: for each size, whether that error is under 5% of the mean MAE.
     - `at_floor`: for each size, whether the MAE is only rounding.
-    - `limit_spread`: the largest range of a channel of the limit. `theory_slope`: the paper's rate, without logarithms.
+    - `limit_spread` and `limit_size`: the largest range of a channel of the limit, and its largest absolute value.
+    - `theory_slope`: the paper's rate, without logarithms.
     - With a `readout`: `pooled`, `pooled_slope`, `pooled_slope_interval` and `pooled_limit_errors`. Unless
       `nodewise`, the node-wise figures are NaN.
     - `metrics`: the values of your own metrics by name, each of shape (sizes, repeats).
@@ -176,7 +177,8 @@ class Study:
             return notes
         first, last = self.sizes.argmin(), self.sizes.argmax()
         ratios, span = self.mean_degrees / np.log(self.sizes), self.sizes[last] / self.sizes[first]
-        if self._bernoulli and (ratios[last] < 1 or (span >= 2 and ratios[last] < ratios[first] * span**0.05)):
+        stalls = span >= 2 and ratios[last] < ratios[first] * span**0.05  # Growth below n^0.05 counts as none.
+        if self._bernoulli and (ratios[last] < 1 or stalls):
             notes.append(
                 f"The mean degree, {self.mean_degrees[last]:.3g} at n = {self.sizes[last]}, does not outgrow ln n. The "
                 "worst node reaches this limit only if it does."
@@ -215,15 +217,15 @@ class Study:
         return notes
 
     def __repr__(self) -> str:
-        errors, own = (self.mae, self.limit_errors) if self.nodewise else (self.pooled, self.pooled_limit_errors)
+        errors, of_limit = (self.mae, self.limit_errors) if self.nodewise else (self.pooled, self.pooled_limit_errors)
         columns = {"mean MAE" if self.nodewise else f"{self.readout} pooled": errors.mean(1)}
         columns |= {"10%": np.quantile(errors, 0.1, 1), "90%": np.quantile(errors, 0.9, 1)}
-        columns |= ({"mean RMS": self.rms.mean(1)} if self.nodewise else {}) | {"limit error": own}
+        columns |= ({"mean RMS": self.rms.mean(1)} if self.nodewise else {}) | {"limit error": of_limit}
         columns |= {f"{self.readout} pooled": self.pooled.mean(1)} if self.readout else {}
         columns |= {name: values.mean(1) for name, values in self.metrics.items()}
-        marks = np.where(_is_resolved(errors, own), "", "  unresolved")
+        marks = np.where(_is_resolved(errors, of_limit), "", "  unresolved")
         marks = np.where(self._at_floor(errors), "  rounding floor", marks)
-        marks = np.where(np.isinf(own), "  limit unknown", marks)
+        marks = np.where(np.isinf(of_limit), "  limit unknown", marks)
         widths = {name: max(len(name) + 2, 13) for name in columns}
         lines = [f"{self._size_symbol:>8}" + "".join(f"{name:>{widths[name]}}" for name in columns)]
         for k, n in enumerate(self.sizes):
@@ -274,9 +276,9 @@ class Study:
             return Curve(metric, self.sizes, self.metrics[metric], None, None, never, never)
         if pooled and self.readout is None:
             raise ValueError("the study has no pooled error; run it with readout=")
-        errors, own = (self.pooled, self.pooled_limit_errors) if pooled else (self.mae, self.limit_errors)
+        errors, of_limit = (self.pooled, self.pooled_limit_errors) if pooled else (self.mae, self.limit_errors)
         name = f"error of the {self.readout} readout" if pooled else "MAE"
-        slope, unresolved = self._fit(errors)[0], ~_is_resolved(errors, own)
+        slope, unresolved = self._fit(errors)[0], ~_is_resolved(errors, of_limit)
         return Curve(name, self.sizes, errors, slope, self.theory_slope, unresolved, self._at_floor(errors))
 
 
@@ -306,7 +308,7 @@ def _resampled_means(values: np.ndarray, rng: np.random.Generator) -> np.ndarray
 
 
 def rounding_floor(dtype: str, size: Any) -> Any:
-    """The error below which outputs of this size differ only by rounding."""
+    """The error below which outputs of the magnitude `size` differ only by rounding."""
     return 32 * precision(dtype) * size
 
 

@@ -38,15 +38,15 @@ def _rows_of_size(
     base: Comparison, key: Array, n: int, repeats: list[int], refinements: int, record: store.Record
 ) -> Iterator[list[Row]]:
     """The rows of one size, chunk by chunk. They cover `repeats`, and may hold others."""
-    comparison, pilot, magnitude = refined_for(base, cells.run_pilot(base.lim, key, n), refinements)
+    comparison, pilot_rows, magnitude = refined_for(base, cells.run_pilot(base.lim, key, n), refinements)
     model = base.lim.model
     complete = isinstance(model, RandomGraphModel) and model.edges is None and offers(model.kernel, Positive)
     degrees = None if complete else cells.degrees(base.lim, key, n)
-    connections = (np.nan, np.nan) if degrees is None else (float(degrees.mean()), float((degrees == 0).mean()))
-    record.add_size(n, SizeFacts(magnitude, *connections))
-    yield pilot
-    for batches in cells.chunks(model.node_count(n), [repeat for repeat in repeats if repeat >= len(pilot)]):
-        yield comparison.rows(cells.run_chunk(base.lim, key, n, batches), pilot[0].limit_error)[0]
+    mean_degree, isolated = (np.nan, np.nan) if degrees is None else (degrees.mean(), (degrees == 0).mean())
+    record.add_size(n, SizeFacts(magnitude, float(mean_degree), float(isolated)))
+    yield pilot_rows
+    for batches in cells.chunks(model.node_count(n), [repeat for repeat in repeats if repeat >= len(pilot_rows)]):
+        yield comparison.rows(cells.run_chunk(base.lim, key, n, batches), pilot_rows[0].limit_error)[0]
 
 
 def convergence_study(
@@ -111,7 +111,7 @@ def convergence_study(
                 for chunk in _rows_of_size(base, key, n, missing[n], refinements, record) if missing[n] else ():
                     # A row comes with its number of nodes, and is saved under its size, which may be a fan-out.
                     rows = (row._replace(n=n) for row in chunk)
-                    fresh = [row for row in rows if row.repeat < repeats and row[:2] not in record.rows]
+                    fresh = [row for row in rows if row.repeat < repeats and (n, row.repeat) not in record.rows]
                     record.add(fresh)
                     advance(n * len(fresh), f"{lim.model.size_symbol} = {n}")
                 for repeat in range(repeats if metrics else 0):
@@ -183,12 +183,12 @@ def _probes(model: Model, sizes: list[int], path: str | os.PathLike[str] | None)
 def _manifest(base: Comparison, key: Array, refinements: int, probes: list[int]) -> dict[str, Any]:
     """Describe the set-up. Plain functions cannot be compared, so they are known by what they give on one graph."""
     lim, model = base.lim, base.lim.model
-    whole, local = isinstance(model, WholeGraphModel), isinstance(lim, LocalLimit)
+    is_one_graph, is_local = isinstance(model, WholeGraphModel), isinstance(lim, LocalLimit)
     n = min(probes[0], model.full_size)
     pilot = cells.run_pilot(lim, key, n)
     latents, outputs = pilot.latents[0], pilot.outputs[0]
-    sites = np.asarray(model.graph.latents) if whole else pilot.sites()[0]
-    values = np.asarray(lim.outputs) if local else cells.limit_at(lim, sites, quickly=lim.is_slow)
+    sites = np.asarray(model.graph.latents) if is_one_graph else pilot.sites()[0]
+    values = np.asarray(lim.outputs) if is_local else cells.limit_at(lim, sites, quickly=lim.is_slow)
     if not (np.isfinite(outputs).all() and np.isfinite(values).all()):
         outputs_on(lim, model.sample(cells.key_of(key, n, 0), n))  # Outside jit, the layers name the cause.
         raise ValueError("the network or its limit gives NaN or inf; check the signal, the kernel and the weights")
@@ -223,8 +223,8 @@ def _manifest(base: Comparison, key: Array, refinements: int, probes: list[int])
             "doubts": list(lim.notes),
             "bernoulli": model.edges is not None and not is_pointwise(model),
             "size_symbol": model.size_symbol,
-            "bounded_degree": local or isinstance(model, NeighborSampling),
-            "theory_slope": -0.5 if local else _theory_slope(lim, *probes),
+            "bounded_degree": is_local or isinstance(model, NeighborSampling),
+            "theory_slope": -0.5 if is_local else _theory_slope(lim, *probes),
             "dtype": values.dtype.name,
             "readout": base.readout,
             "nodewise": base.nodewise,
@@ -243,7 +243,7 @@ def _summary(rows: np.ndarray) -> list[float]:
 
 
 def _theory_slope(lim: Limit, small: int, large: int) -> float | None:
-    """-1/2 for means and -1/d for maxima, where the paper's theorems or their Bernoulli analogue apply."""
+    """-1/2 for means, -1/d for maxima and the slower for both, where the paper or its Bernoulli analogue applies."""
     model = lim.model
     if isinstance(model, WholeGraphModel) or is_pointwise(model) or lim.program.uses("apply") or small == large:
         return None
@@ -253,6 +253,6 @@ def _theory_slope(lim: Limit, small: int, large: int) -> float | None:
             return None
         slope = max(-1 / model.distribution.intrinsic_dim, -0.5 if lim.program.uses("mean") else -1)
     if model.edges is not None:
-        # The rate is a power of the degree, which grows like n α(n).
+        # The rate is a power of the degree n α(n), whose own exponent is measured between the two sizes.
         slope *= 1 + np.log(model.sparsity_at(large) / model.sparsity_at(small)) / np.log(large / small)
     return float(slope)

@@ -1,7 +1,8 @@
 """A study's folder.
 
-`manifest.json` identifies the set-up, so that results of two set-ups are never mixed. `results.csv` has a `Row` for
-each graph. `metrics.csv` and `sizes.json` are optional, and hold the `MetricRow`s and the `SizeFacts`.
+`manifest.json` keeps two set-ups from being mixed: its "setup" must match exactly, and its "fingerprints", which are
+lists of numbers, up to rounding. Its "facts" only describe the limit. `results.csv` has a `Row` for each graph.
+`metrics.csv` and `sizes.json` are optional, and hold the `MetricRow`s and the `SizeFacts`.
 """
 
 import contextlib
@@ -20,10 +21,10 @@ from jgnnlimit._study.checked_csv import CheckedCSV, Key
 
 FORMAT = 1
 _SIZES_FORMAT = 1
-LIMIT_VALUES = "limit's values"
+LIMIT_VALUES = "limit's values"  # The one fingerprint that may differ by more than rounding; see `_limit_slack`.
 Manifest = dict[str, Any]
-_RESULTS = "results.csv", "*/results.csv", "metrics.csv", "weights.msgpack"
-_WRITTEN = (
+_RESULT_PATTERNS = "results.csv", "*/results.csv", "metrics.csv", "weights.msgpack"
+_WRITTEN_FILES = (
     "manifest.json",
     "results.csv",
     "metrics.csv",
@@ -85,7 +86,7 @@ def read_manifest(folder: Path, keys: set[str]) -> Manifest:
 def claim(folder: Path, manifest: Manifest) -> Iterator[Manifest]:
     """Hold a folder for this set-up, and yield the manifest in it. Another set-up, or a second writer, is refused."""
     _saved_manifest(folder, manifest)  # A folder that is refused does not even get a lock file.
-    with sole_writer(*(folder / name for name in _WRITTEN)):
+    with sole_writer(*(folder / name for name in _WRITTEN_FILES)):
         saved = _saved_manifest(folder, manifest)
         if saved is None and jax.process_index() == 0:
             text = json.dumps({"format": FORMAT} | manifest, indent=1) + "\n"
@@ -102,7 +103,7 @@ def _saved_manifest(folder: Path, manifest: Manifest) -> Manifest | None:
             if (folder / name).exists():
                 raise ValueError(f"{folder} holds a {name} but no manifest.json; choose another folder")
         return None
-    if not any(found for pattern in _RESULTS for found in folder.glob(pattern)):
+    if not any(found for pattern in _RESULT_PATTERNS for found in folder.glob(pattern)):
         read_manifest(folder, set())  # A failed run's manifest may be replaced, but not another program's.
         return None
     saved = read_manifest(folder, set(manifest))

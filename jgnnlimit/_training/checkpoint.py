@@ -1,9 +1,9 @@
 """A training run's file, and how it is told from another run's.
 
 Functions cannot be compared, so a run is known by numbers that it gives. Its fingerprint holds the first three losses
-and the sizes of the weights after them, which tell apart initial weights, losses and keys. Two optimisers may differ
+and the mean absolute weights after them, which tell apart initial weights, losses and keys. Two optimisers may differ
 only at a later step, as under a schedule. So the optimiser also makes a dry run on made-up gradients, for as many steps
-as were saved, and the sizes of its updates are compared. In the file, these two are named "probe" and "rehearsal".
+as were saved, and the sizes of its updates are compared. The file calls the fingerprint "probe", and these "rehearsal".
 """
 
 import functools
@@ -64,7 +64,7 @@ class Checkpoint:
                 f"{path} is from a run with another optimiser or schedule, which differs from this one at step "
                 f"{same.argmin()}; choose a new path, and start from load_weights to keep what was learned"
             )
-        return TrainState(params, opt_state, params), run["history"]
+        return TrainState(params, opt_state, last_finite=params), run["history"]
 
 
 def _agree(saved: np.ndarray, fresh: np.ndarray) -> np.ndarray:

@@ -18,7 +18,7 @@ from jgnnlimit._training.leaves import Net, describe, rebuild
 
 FORMAT = 2
 LARGEST_FILE = 1 << 30
-_DIGEST = hashlib.sha256().digest_size
+_DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def check_visible(net: PyTree) -> None:
@@ -51,8 +51,9 @@ def write(path: Path, net: PyTree, **extras: object) -> None:
     check_visible(net)
     content = {"format": FORMAT, "layers": _layer_kinds(net), "weights": to_host(net), **extras}
     if jax.process_index() == 0:
-        # In place, the entries keep their order. So the checksum's value ends the file, and covers all before it.
-        body = serialization.msgpack_serialize(content | {"checksum": bytes(_DIGEST)}, in_place=True)[:-_DIGEST]
+        # With `in_place` the entries keep their order, so the blank checksum comes last, and the real one replaces it.
+        content["checksum"] = bytes(_DIGEST_BYTES)
+        body = serialization.msgpack_serialize(content, in_place=True)[:-_DIGEST_BYTES]
         write_atomically(path, body + hashlib.sha256(body).digest())
 
 
@@ -66,8 +67,8 @@ def read(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} is not a file of weights, or is damaged or cut short") from error
     if not isinstance(content, dict) or not isinstance(content.get("format"), int):
         raise ValueError(f"{path} is not a file of weights, or is damaged")
-    has_checksum = content["format"] == FORMAT or "checksum" in content
-    if has_checksum and hashlib.sha256(data[:-_DIGEST]).digest() != data[-_DIGEST:]:
+    has_checksum = content["format"] == FORMAT or "checksum" in content  # Format 1 has none.
+    if has_checksum and hashlib.sha256(data[:-_DIGEST_BYTES]).digest() != data[-_DIGEST_BYTES:]:
         raise ValueError(f"{path} is damaged: its checksum does not match; use another copy of it")
     if content["format"] not in (1, FORMAT):
         raise ValueError(
