@@ -105,10 +105,11 @@ class CheckedCSV(Generic[RowType]):
                 cause = error if len(cells) == len(header) else f"has {len(cells)} cells, and the header {len(header)}"
                 raise ValueError(f"{path}, line {number}, {cause}; delete the line to compute it again") from None
             key = row[: self._key_length]
-            # The checksum leaves out the name, so an edited name shows only when two rows then disagree.
-            if self._name_count and key in self.rows and _checksum(self.rows[key][1:]) != _checksum(row[1:]):
+            # A line from another study passes its own check, and so does one whose name was edited.
+            if key in self.rows and _checksum(self.rows[key][1:]) != _checksum(row[1:]):
+                what = repr(key[0]) if self._name_count else "the errors"
                 raise ValueError(
-                    f"{path}, line {number}, gives {key[0]!r} a second value for n = {key[1]}, repeat {key[2]}; delete "
+                    f"{path}, line {number}, gives {what} a second value for n = {key[-2]}, repeat {key[-1]}; delete "
                     "both lines to compute it again"
                 )
             self.rows[key] = row

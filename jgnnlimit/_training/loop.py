@@ -117,18 +117,20 @@ def train(
             checkpoint = Checkpoint(Path(path), net, optimizer, state, compiled_steps(state, 0, 3))
             stack.enter_context(sole_writer(Path(path)))
             state, history = checkpoint.resume(steps)
+        skipped = np.count_nonzero(~np.isfinite(history))  # A checkpoint keeps the losses, and not the gradients.
         advance_bar = stack.enter_context(progress_bar(steps - len(history), shown=progress))
         while len(history) < steps:
             count = min(STEPS_AT_ONCE, steps - len(history))
-            state, done, failed, losses = compiled_steps(state, len(history), count)
+            state, done, failed, losses, newly_skipped = compiled_steps(state, len(history), count)
+            skipped += int(newly_skipped)
             history = np.append(history, np.asarray(losses)[:done])
             if failed:
                 raise _failure(with_parameters(net, state.last_finite), history)
             if checkpoint is not None:
                 checkpoint.save(state, history)
             advance_bar(count, f"loss {history[-count:].mean():.3g}")
-    if skipped := np.count_nonzero(~np.isfinite(history)):
-        warnings.warn(f"the optimiser skipped {skipped} of {steps} steps, whose loss was not finite", stacklevel=2)
+    if skipped:
+        warnings.warn(f"the optimiser skipped {skipped} of {steps} steps, whose gradient was not finite", stacklevel=2)
     elif all(map(np.array_equal, jax.tree.leaves(state.params), jax.tree.leaves(initial))):
         warnings.warn(
             "no weight has moved; loss must use its first argument, and build any limit from it", stacklevel=2

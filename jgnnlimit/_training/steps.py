@@ -37,6 +37,7 @@ class Progress(NamedTuple):
     done: Array
     failed: Array
     losses: Array
+    skipped: Array  # How many of the steps the optimiser skipped.
 
 
 def with_extra_arguments(optimizer: Optimizer) -> Optimizer:
@@ -69,9 +70,10 @@ def take_steps(loss: Loss, optimizer: Optimizer, key: Array, state: TrainState, 
         last_finite = _select(jnp.isfinite(value), params, last_finite)
         params, opt_state = _select(taken, (new, new_opt_state), (params, opt_state))
         losses = progress.losses.at[progress.done].set(value)
-        return Progress(TrainState(params, opt_state, last_finite), progress.done + taken, ~taken, losses)
+        state = TrainState(params, opt_state, last_finite)
+        return Progress(state, progress.done + taken, ~taken, losses, progress.skipped + skipped)
 
-    first = Progress(state, jnp.int32(0), jnp.bool(False), jnp.zeros(STEPS_AT_ONCE))
+    first = Progress(state, jnp.int32(0), jnp.bool(False), jnp.zeros(STEPS_AT_ONCE), jnp.int32(0))
     return lax.while_loop(lambda progress: (progress.done < count) & ~progress.failed, step, first)
 
 
@@ -82,7 +84,7 @@ def take_all_steps(
 
     def run(carry: tuple[TrainState, Array], start: Array) -> tuple[tuple[TrainState, Array], Array]:
         state, stopped = carry
-        state, done, failed, losses = take(state, start, jnp.minimum(STEPS_AT_ONCE, steps - start) * ~stopped)
+        state, done, failed, losses, _ = take(state, start, jnp.minimum(STEPS_AT_ONCE, steps - start) * ~stopped)
         return (state, stopped | failed), jnp.where(jnp.arange(STEPS_AT_ONCE) < done, losses, jnp.nan)
 
     (state, failed), losses = lax.scan(run, (state, jnp.bool(False)), jnp.arange(0, steps, STEPS_AT_ONCE))

@@ -105,6 +105,15 @@ def test_files_saved_by_other_programs(tmp_path):
         jg.load_study(folder)
 
 
+def test_lines_from_another_study_are_refused(lim, tmp_path):
+    for name, key in ("ours", KEY), ("theirs", jax.random.key(4)):
+        jg.convergence_study(lim, key, sizes=[64], repeats=3, path=tmp_path / name)
+    ours, theirs = ((tmp_path / name / "results.csv").read_text().splitlines() for name in ("ours", "theirs"))
+    (tmp_path / "ours" / "results.csv").write_text("\n".join([*ours, ours[1], theirs[2], ""]))
+    with pytest.raises(ValueError, match="line 6, gives the errors a second value for n = 64, repeat 1"):
+        jg.load_study(tmp_path / "ours")
+
+
 def test_a_table_from_pandas_opens_and_keeps_its_columns(lim, study, tmp_path):
     pandas, path = pytest.importorskip("pandas"), tmp_path / "results.csv"
     jg.convergence_study(lim, KEY, sizes=[64], repeats=3, path=tmp_path)

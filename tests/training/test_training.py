@@ -201,6 +201,12 @@ def test_a_schedule_may_differ_after_the_checkpoint(tmp_path):
     np.testing.assert_array_equal(resumed.net, jg.train(jnp.zeros(2), bowl, drop_at(60), KEY, steps=80).net)
 
 
+def test_a_skipped_step_is_reported_although_its_loss_is_finite():
+    optimizer = optax.apply_if_finite(optax.sgd(1.0), 9)
+    with pytest.warns(UserWarning, match="skipped 4 of 4 steps, whose gradient was not finite"):
+        jg.train(jnp.zeros(()), lambda x, key: jnp.sqrt(x**2), optimizer, KEY, steps=4)
+
+
 def test_an_optimiser_may_skip_steps_that_are_not_finite(tmp_path):
     def loss(x, key):
         return x * jnp.where(jax.random.uniform(key) < 0.3, jnp.nan, 1)

@@ -231,8 +231,8 @@ def _size_for_bernoulli(quantile_at: Callable[[int], tuple[float, Prediction]], 
             prediction.warn_if_not_normal(stacklevel=4)
             return math.ceil(n)
         if n > _LARGEST_PREDICTED:
-            break
-    raise ValueError(f"the predicted MAE does not fall to epsilon, as degrees grow too slowly with n; {SIMULATE}")
+            raise ValueError(f"the predicted MAE stays above epsilon, as degrees grow too slowly with n; {SIMULATE}")
+    raise ValueError(f"the search for the size at which the predicted MAE is epsilon does not settle; {SIMULATE}")
 
 
 def _outgrows_logarithm(model: RandomGraphModel, n: int) -> bool:
