@@ -67,7 +67,10 @@ def _plain(values: Any) -> Any:
 
 def floating(values: Any) -> Array:
     """Return an array of at least single precision: integers would overflow and half precision would stall a sum."""
-    array = jnp.asarray(_plain(values))
+    values = _plain(values)
+    if isinstance(values, np.ndarray) and values.dtype.kind in "iu":
+        values = values.astype(float)  # Without x64, JAX would first wrap large integers around to 32 bits.
+    array = jnp.asarray(values)
     if jnp.iscomplexobj(array):
         raise TypeError("expected real numbers, got complex ones")
     is_float = array.dtype.kind in "fV"  # NumPy gives bfloat16 the kind "V".

@@ -33,8 +33,9 @@ def print_slopes(results: list[Result]) -> None:
         theory = "none" if study.theory_slope is None else f"{study.theory_slope:.2f}"
         figures = theory, f"{study.mae[-1].mean():.2e}", f"{study.limit_errors[-1]:.1e}"
         show(list(map(str, names.values())), describe_slope(study.slope, study.slope_interval), *figures)
-        for note in study.notes:
-            print("   ", note)
+        # A study of a `local_limit` has no MAE, so its own table follows, which ends with the notes.
+        for line in study.notes if study.nodewise else str(study).splitlines():
+            print("   ", line)
 
 
 def write_tables(out: Path, results: list[Result]) -> None:

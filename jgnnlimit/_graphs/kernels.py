@@ -14,6 +14,7 @@ from jgnnlimit import _checks
 from jgnnlimit._core.traced import Code, Traced, trace
 from jgnnlimit._pytree import PyTreeObject, as_pytree
 from jgnnlimit._reductions.offers import BuiltIn, Fused, Jumps, Kernel, Local, Positive, Separable, offers
+from jgnnlimit._reductions.tiles import look_up
 
 _CHECKED_POINTS = 64
 
@@ -97,7 +98,7 @@ class BlockKernel(PyTreeObject, BuiltIn):
         self.table = table
 
     def __call__(self, x: Array, y: Array) -> Array:
-        return self.table[x[0].astype(int), y[0].astype(int)]
+        return look_up(self.table, x[0].astype(int), y[0].astype(int))
 
 
 class _PositiveTraced(Traced, Positive):

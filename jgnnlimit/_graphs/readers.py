@@ -92,6 +92,8 @@ def read(graph: Any, weight: str | None) -> RawEdges:
         return _from_networkx(graph, weight)
     if weight not in ("auto", None):
         raise ValueError(f"weight={weight!r} names an attribute of edges, and a matrix has none; leave it out")
+    if hasattr(graph, "to_edge_index"):
+        raise ValueError(f"a {type(graph).__name__} is a graph already; for a sparse copy, pass its to_edge_index()")
     if _is_a(graph, "pandas", "DataFrame"):
         return _from_frame(graph)
     rows, columns, values, shape = _entries(graph)
@@ -179,7 +181,7 @@ def _from_pyg(data: Any, weight: str | None) -> RawEdges:
         # Without attributes of nodes, PyTorch Geometric only guesses their number, so `from_index` may warn of IDs.
         highest = _array(data.edge_index).max(initial=0)
         guessed = is_pyg and data.x is None and "num_nodes" not in data and data.num_nodes == highest + 1
-        edges = from_index(data.edge_index, values, None if guessed else data.num_nodes)
+        edges = from_index(data.edge_index, values, None if guessed else getattr(data, "num_nodes", None))
     elif getattr(data, "adj_t", None) is not None:
         receivers, senders, stored, shape = _entries(data.adj_t)
         if data.num_nodes not in (None, _square_size(shape)):
@@ -228,10 +230,11 @@ def _from_frame(frame: Any) -> RawEdges:
     numbers = {text: number for number, text in enumerate(labels)}
     distinct = len(set(index)) == len(index) and len(set(header)) == len(header)
     unlabelled = any(_is_a(axis, "pandas", "RangeIndex") and axis.name is None for axis in frame.axes)
-    # Axes with different labels are matched only if a label that they share is at different positions. Otherwise they
-    # may be two spellings of the same nodes, and the table is read by position.
+    # Axes with different labels may be two spellings of the same nodes, and the table is then read by position. They
+    # are matched if a label that they share is at different positions, or if the header has a name, as in a crosstab.
+    is_crosstab = frame.columns.name is not None and not set(index).isdisjoint(header)
     reordered = any(numbers[text] < len(index) and numbers[text] != place for place, text in enumerate(header))
-    if distinct and (set(index) == set(header) or (reordered and not unlabelled)):
+    if distinct and (set(index) == set(header) or ((reordered or is_crosstab) and not unlabelled)):
         senders = np.array([numbers[text] for text in header], np.int64)[columns]
         return RawEdges(senders, rows, values, len(labels), list(labels.values()), from_matrix=True)
     # An index of 0, 1, 2, ... is pandas' default, and the labels are then in the header.

@@ -1,6 +1,7 @@
 """Networks: layers in sequence."""
 
 import itertools
+import warnings
 from collections.abc import Callable, Sequence
 
 import jax
@@ -58,7 +59,7 @@ class _FunctionLayer(Layer):
         try:
             return self.function(neighbors)
         except TypeError as error:
-            raise TypeError(f"a function that serves as a layer gets a Neighborhood; {_NODE_WISE}. {error}") from error
+            raise TypeError(f"{error}\nA function that serves as a layer gets a Neighborhood; {_NODE_WISE}") from error
 
 
 LayerLike = Layer | Callable[[Neighborhood], Array]
@@ -154,4 +155,11 @@ def as_network(net: MPGNN | Layer) -> MPGNN:
         raise TypeError(
             f"net must be an MPGNN or a layer, got {type(net).__name__}; convert a PyTorch module with from_pyg"
         )
+    for _, module in nnx.iter_modules(net):
+        if isinstance(module, MPGNN | Layer) and type(module).__call__ not in (MPGNN.__call__, Layer.__call__):
+            warnings.warn(
+                f"{type(module).__name__} overrides __call__, which a limit never runs: it reads each layer's "
+                f"aggregate. Put what __call__ adds into a layer; {_NODE_WISE}",
+                stacklevel=4,
+            )
     return net if isinstance(net, MPGNN) else MPGNN([net])

@@ -17,6 +17,7 @@ from jgnnlimit._limits.base import Limit, Readout, pool
 from jgnnlimit._limits.points import Points
 from jgnnlimit._models.subgraphs import WholeGraphModel
 from jgnnlimit._pytree import PyTreeObject, as_pytree, copied
+from jgnnlimit._reductions.tiles import look_up
 
 
 class _NodeFeatures(PyTreeObject):
@@ -70,7 +71,7 @@ class WholeGraphLimit(Limit):
 
     def _outputs(self, points: Points, wanted: Sequence[int], quickly: bool = False) -> Sequence[Array]:
         outputs = self._on_whole_graph()
-        return [outputs[index][points.latents[:, 0]] for index in wanted]
+        return [look_up(outputs[index], points.latents[:, 0]) for index in wanted]
 
     def pooled(self, kind: Readout) -> Array:
         return pool(self._on_whole_graph()[self.program.outputs[-1]], kind)

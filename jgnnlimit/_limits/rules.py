@@ -121,7 +121,7 @@ class GaussLegendre(_CubeRule):
         if self.count(distribution) > MOST_NODES or self.order > _HIGHEST_ORDER:
             raise ValueError(
                 f"GaussLegendre({self.order}) has {self.order}^{cube.cube_dim} nodes, past the limit of 2^20 "
-                f"in all and {_HIGHEST_ORDER} on an axis; use Sobol, or leave rule out"
+                f"in all and {_HIGHEST_ORDER} on an axis; lower resolution, or use Sobol"
             )
         points, weights = _legendre(self.order)
         index = np.indices((self.order,) * cube.cube_dim).reshape(cube.cube_dim, -1).T
@@ -180,7 +180,10 @@ class _RandomRule(Rule):
 
     def _masses(self) -> np.ndarray:
         if self.size > MOST_NODES:
-            raise ValueError(f"a rule has at most 2^20 nodes, as each layer joins every pair of them; got {self.size}")
+            raise ValueError(
+                f"a rule has at most 2^20 nodes, as each layer joins every pair of them; got {self.size}. Lower "
+                "resolution, or the rule's size"
+            )
         return np.ones(self.size)
 
 

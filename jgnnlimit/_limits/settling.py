@@ -41,8 +41,8 @@ def check_sums_cancel(solution: Solution, methods: Methods) -> None:
     moderate, smaller = (outputs_with(sum_scale=2.0**-power)[-1] for power in (16, 18))  # N is 2^20 and 2^18.
     if agree(moderate, smaller) and not agree(moderate, outputs[-1]):
         raise ValueError(
-            f"the sums of this network overflow {outputs[-1].dtype} before their growth cancels; normalise after each "
-            "sum, or enable jax_enable_x64"
+            f"the sums of this network overflow {outputs[-1].dtype} before their growth cancels, or it never quite "
+            "does and there is no limit; normalise after each sum, or enable jax_enable_x64"
         )
     settles = list(map(agree, outputs, outputs_with(sum_seed=1)))  # This takes a replicate's N and fluctuation.
     if not settles[-1]:

@@ -383,7 +383,8 @@ def as_distribution(distribution: Any) -> Distribution:
     """A built-in distribution, a function `(key, n) -> (n, dim)`, or an object with such a `sample` method."""
     if isinstance(distribution, Distribution):
         return distribution
-    if not (callable(distribution) or hasattr(distribution, "sample")):
+    is_data = hasattr(distribution, "faces") or hasattr(distribution, "to_numpy")  # Their `sample` takes no key.
+    if not (callable(distribution) or (hasattr(distribution, "sample") and not is_data)):
         raise TypeError(
             f"distribution must be a built-in one or a function (key, n), got {type(distribution).__name__}; "
             "for an array of points use Discrete(points), and for a mesh Surface(vertices, faces)"

@@ -121,7 +121,8 @@ def named_call(module: torch.nn.Module, inputs: Sequence[str]) -> Call:
         if name not in INPUTS:
             raise ValueError(f"inputs may hold {', '.join(INPUTS)}, got {given!r}")
         at_place = parameters[place] if place < len(parameters) else None
-        is_free = at_place not in (*INPUTS, None) or (at_place, name) == ("edge_index", "adj_t")
+        is_free = at_place not in (*INPUTS, None) or {at_place, name} == {"edge_index", "adj_t"}
+        is_free |= (place, at_place, name) == (0, "pos", "x")  # The positions are then the features.
         if given in parameters and given not in call.passed:
             call = call.passing(given, name)
         elif at_place and is_free:

@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array
 
 from jgnnlimit._core.traced import ZERO_GUARD
+from jgnnlimit._reductions.tiles import look_up
 
 Dims = int | Sequence[int] | None
 Operation = Callable[..., Any]
@@ -122,6 +123,12 @@ def _linear(input: Array, weight: Array, bias: Array | None = None) -> Array:
     return _affine(input @ weight.T, None, bias)
 
 
+def _embedding(input: Array, weight: Array, padding_idx: int | None = None) -> Array:
+    if padding_idx is not None:  # That row is never trained.
+        weight = jnp.asarray(weight).at[padding_idx].set(jax.lax.stop_gradient(weight[padding_idx]))
+    return look_up(weight, input.astype(int))
+
+
 def _layer_norm(
     input: Array, shape: Sequence[int], weight: Array | None = None, bias: Array | None = None, eps: float = 1e-5
 ) -> Array:
@@ -138,9 +145,10 @@ def _group_norm(
     return _affine(normalised.swapaxes(1, -1), weight, bias).swapaxes(1, -1)
 
 
-def _rms_norm(input: Array, shape: Sequence[int], weight: Array | None = None, eps: float | None = None) -> Array:
+def _rms_norm(input: Array, shape: Sequence[int], weight: Array | None = None, eps: Any = None) -> Array:
+    """The recorder fills in `eps`, whose default depends on the module's precision."""
     power = jnp.square(input).mean(tuple(range(-len(shape), 0)), keepdims=True)
-    return _affine(input / jnp.sqrt(power + (jnp.finfo(input.dtype).eps if eps is None else eps)), weight, None)
+    return _affine(input / jnp.sqrt(power + eps), weight, None)
 
 
 def _norm(
@@ -302,7 +310,7 @@ OPERATIONS: dict[str, Operation] = {
     "sub": lambda input, other, alpha=1: input - (other if alpha == 1 else alpha * other),
     "addmm": lambda input, mat1, mat2, beta=1, alpha=1: beta * input + alpha * mat1 @ mat2,
     "linear": _linear,
-    "embedding": lambda input, weight: weight[input.astype(int)],
+    "embedding": _embedding,
     # Activations
     "celu": lambda input, alpha=1.0, inplace=False: jax.nn.celu(input, alpha),
     "clamp": _clamp,

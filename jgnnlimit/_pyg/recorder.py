@@ -58,6 +58,8 @@ class Recorder(TorchFunctionMode):
         tape, kwargs = self.tape, kwargs or {}
         if not tape.recording:
             return function(*args, **kwargs)
+        if function is Tensor.where:  # The method takes its condition second, and the function first.
+            function, args = torch.where, (*args[1:2], args[0], *args[2:])
         is_property = function.__name__ == "__get__"
         spelled = (function.__self__ if is_property else function).__name__.strip("_")
         name = _ALIASES.get(spelled, spelled)
@@ -157,7 +159,7 @@ class Recorder(TorchFunctionMode):
         elif name in ("max", "min"):
             name = f"{name}imum" if len(tensors_in(args, kwargs)) == 2 else f"a{name}"
         elif name == "embedding" and kwargs.get("max_norm") is None:
-            args, kwargs = args[:2], {}
+            args, kwargs = args[:2], {"padding_idx": kwargs.get("padding_idx")}
         elif name == "add" and result.dtype == torch.bool:  # Between layers, truth values are stored as numbers.
             name = "maximum"
         try:
@@ -167,6 +169,8 @@ class Recorder(TorchFunctionMode):
         call.apply_defaults()
         if name in ("softmax", "log_softmax") and call.arguments["dim"] is None and args[0].ndim == 2:
             call.arguments["dim"] = 1
+        if name == "rms_norm" and call.arguments["eps"] is None:
+            call.arguments["eps"] = torch.finfo(result.dtype).eps
         arguments, first = tape.with_refs(call.args), tensors_in(args, kwargs)[0]
         if (axis := tape.axis_of_rows(first)) is not None and _crosses_rows(name, call.arguments, first.ndim, axis):
             if name == "softmax" and first.shape[axis] == tape.nodes:

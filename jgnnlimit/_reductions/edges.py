@@ -103,12 +103,11 @@ class Edges(PyTreeObject):
         # Both scans are traced, but only one is compiled: the cheaper first one, unless a derivative is taken.
         value, _ = lax.stop_gradient(self).scan_max(lax.stop_gradient(messages), locate=False)
         best, winners = self._locate(messages)
-        value, best = (jnp.where(maxima == -jnp.inf, 0, maxima) for maxima in (value, best))
         differentiable = with_derivative_of(best, self.products_at(winners, messages).astype(best.dtype))
         return tiles.unless_differentiated(value, differentiable)
 
     def scan_max(self, messages: Array, *, locate: bool) -> tuple[Array, Array]:
-        """The maxima, -inf without a neighbour, and if asked the index of the run of sources that holds each."""
+        """The maxima, and if asked the index of the run of sources that holds each. Without a neighbour: 0 and -1."""
         run = self.run_length()
         # NaN marks absent edges, as it never wins. So a NaN weight enters as +inf, and a channel of ones detects it.
         runs, masses = split((self.sources, with_ones(messages)), run), split(self.masses, run, fill="constant")
@@ -136,7 +135,9 @@ class Edges(PyTreeObject):
             else:
                 (visited,) = jnp.nonzero(~skips, size=len(skips))
                 best, best_run = lax.fori_loop(0, (~skips).sum(), lambda k, state: step(visited[k], state), start)
-            return jnp.where(best[-1] == jnp.inf, jnp.nan, best[:-1]).T, best_run[:-1].T
+            has_nan_weight, is_isolated = best[-1] == jnp.inf, best[-1] == -jnp.inf
+            maxima = jnp.where(has_nan_weight, jnp.nan, jnp.where(is_isolated, 0, best[:-1]))
+            return maxima.T, jnp.where(is_isolated, -1, best_run[:-1]).T
 
         return map_tiles(rows, self.targets, self._max_height(), self.mesh, self._active_targets(self.targets))
 
@@ -162,7 +163,7 @@ class Edges(PyTreeObject):
 
         per_target = jax.vmap(lambda target, row: jax.vmap(within_run, (None, 0, 0))(target, row, jnp.arange(len(row))))
         index = map_tiles(lambda rows: per_target(*rows), (edges.targets, best_run), edges.tile_shape()[0], edges.mesh)
-        return best, jnp.where(best == -jnp.inf, -1, index)
+        return best, jnp.where((best_run < 0) | (best == -jnp.inf), -1, index)
 
     def products_at(self, winners: Array, messages: Array) -> Array:
         """Return w_ij m_j at each target's winners j. It equals the maximum, and has its derivative."""
@@ -194,7 +195,8 @@ class Edges(PyTreeObject):
         def tile(targets: PyTree, sources: PyTree, masses: Array) -> tuple[Array, Array, Array]:
             values, presence = self._pair_values(function, targets, sources[:2])
             mass = masses[:, None] * presence
-            values = jnp.where(mass, values, -jnp.inf)
+            # A neighbour must beat those that are none, even with a message of -inf.
+            values = jnp.where(mass, jnp.maximum(values, jnp.finfo(values.dtype).min), -jnp.inf)
             return tiles.nan_max(values, 1), sources[2][jnp.argmax(values, 1)], mass.any(0)[None]
 
         def merge(parts: tuple[Array, Array, Array]) -> Array:

@@ -93,6 +93,11 @@ def take(nodes: PyTree, index: ArrayLike | tuple[ArrayLike, ...]) -> PyTree:
     return jax.tree.map(lambda array: array[index], nodes)
 
 
+def look_up(table: ArrayLike, *index: Array) -> Array:
+    """`table[index]`, and NaN for an index outside the table, which JAX would move to the nearest entry."""
+    return jnp.asarray(table).at[index].get(mode="fill", wrap_negative_indices=False)
+
+
 def divide(numerator: Array, denominator: Array) -> Array:
     """The quotient, or 0 with a finite gradient where the denominator is 0."""
     empty = denominator == 0

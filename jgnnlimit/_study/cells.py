@@ -31,6 +31,7 @@ from jgnnlimit._models.subgraphs import SubgraphModel
 PILOT = 5  # Graphs that a device takes at a time, up to SMALL nodes. Larger graphs go one by one.
 SMALL = PADDED_GRAPH
 _CHUNK_NODES = 8192  # Batches of small graphs are joined up to this many nodes, to share the cost of a call.
+_FEW_REPEATS = 1000  # Past this repeat, it pays on a CPU too to compile a whole batch as one program.
 
 
 class Chunk(NamedTuple):
@@ -89,13 +90,13 @@ def run_chunk(lim: Limit, key: Array, n: int, batches: np.ndarray) -> Chunk:
     """Draw the graphs of size n whose repeats are in `batches`, and run the network on them."""
     nodes = lim.model.node_count(n)
     program, recipe = lim.program_for(nodes, lim.model.self_loops), _recipe(lim, key, n)
-    if jax.device_count() == 1 and jax.default_backend() == "cpu":
-        # Step by step, equal layers share their code. A batch of graphs would only push the tiles out of the cache.
-        graphs = [_run_on(program, _draw(recipe, repeat)) for repeat in batches.ravel()]
-        columns = zip(*graphs, strict=True)
-        return Chunk(batches.ravel(), *(np.stack([np.asarray(rows)[:nodes] for rows in column]) for column in columns))
-    arguments = jax.device_get((program, recipe))  # Host arrays are free to go to every device.
-    results = [_run_batch(*arguments, repeats) for repeats in batches]
+    if jax.device_count() > 1:
+        program, recipe = jax.device_get((program, recipe))  # Host arrays are free to go to every device.
+    on_one_cpu = jax.device_count() == 1 and jax.default_backend() == "cpu"
+    results = [
+        (_run_step_by_step if on_one_cpu and repeats[0] < _FEW_REPEATS else _run_batch)(program, recipe, repeats)
+        for repeats in batches
+    ]
     if jax.process_count() > 1:
         results = multihost_utils.process_allgather(results, tiled=True)
     arrays = (np.concatenate([np.asarray(part)[:, :nodes] for part in parts]) for parts in zip(*results, strict=True))
@@ -135,13 +136,18 @@ def _run_on(program: Program, graph: Graph) -> tuple[ArrayLike, ...]:
     return graph.latents, noise, outputs_from_latents(program, graph)
 
 
+def _run_step_by_step(program: Program, recipe: _Recipe, repeats: Array) -> tuple[Any, ...]:
+    """As `_run_batch`. Equal layers share their compiled code here, but Python has to start each step."""
+    return tuple(zip(*(_run_on(program, _draw(recipe, repeat)) for repeat in repeats), strict=True))
+
+
 @jax.jit
 def _run_batch(program: Program, recipe: _Recipe, repeats: Array) -> tuple[Array, ...]:
     def on_device(program: Program, recipe: _Recipe, repeats: Array) -> Any:
         def one(repeat: Array) -> tuple[ArrayLike, ...]:
             return _run_on(program, _draw(recipe, repeat))
 
-        # Keys of other kinds draw other numbers under vmap.
+        # A batch would push a CPU's tiles out of its cache, and keys of other kinds draw other numbers under vmap.
         batched = jax.default_backend() != "cpu" and recipe.key_impl == "threefry2x32"
         return jax.vmap(one)(repeats) if batched else lax.map(one, repeats)
 

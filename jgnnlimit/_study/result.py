@@ -41,7 +41,8 @@ class Study:
     - `resolved`: for each size, whether that error is under 5% of the mean MAE.
     - `at_floor`: for each size, whether the MAE is only rounding.
     - `limit_spread` and `limit_size`: the largest range of a channel of the limit, and its largest absolute value.
-    - `theory_slope`: the paper's rate, without logarithms.
+    - `theory_slope`: the paper's rate, without logarithms. A sparsity enters by its change from the smallest size to
+      the largest; `load_study` gives the rate for the sizes of the folder's first call.
     - With a `readout`: `pooled`, `pooled_slope`, `pooled_slope_interval` and `pooled_limit_errors`. Unless
       `nodewise`, the node-wise figures are NaN.
     - `metrics`: the values of your own metrics by name, each of shape (sizes, repeats).

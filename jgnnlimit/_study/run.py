@@ -102,7 +102,10 @@ def convergence_study(
         raise ValueError('nodewise=False leaves nothing to measure without readout="mean" or "max"')
     base = Comparison(lim, None if readout is None else check_readout(readout), bool(nodewise))
     metrics = check_metrics(metrics)
-    with store.record(path, _manifest(base, key, refinements, _probes(lim.model, sizes, path))) as record:
+    theory = {"theory_slope": _theory_slope(lim, min(sizes), max(sizes))}
+    manifest = _manifest(base, key, refinements, _probes(lim.model, sizes, path))
+    manifest["facts"] |= theory
+    with store.record(path, manifest) as record:
         check_same(lim, key, metrics, record.metrics)
         missing = {n: [repeat for repeat in range(repeats) if (n, repeat) not in record.rows] for n in sizes}
         work = sum(n * (len(missing[n]) + repeats * bool(metrics)) for n in sizes)
@@ -119,7 +122,7 @@ def convergence_study(
                         record.add_metrics(measure(lim, key, n, repeat, wanted))
                     advance(n, f"metrics, {lim.model.size_symbol} = {n}")
     asked = {cell: value for name in metrics for cell, value in record.metrics.items() if cell[0] == name}
-    study = Study._from_rows(record.rows, sizes, repeats, record.facts, record.sizes, asked)
+    study = Study._from_rows(record.rows, sizes, repeats, record.facts | theory, record.sizes, asked)
     for note in study.notes:
         warnings.warn(note, stacklevel=2)
     return study
@@ -224,7 +227,6 @@ def _manifest(base: Comparison, key: Array, refinements: int, probes: list[int])
             "bernoulli": model.edges is not None and not is_pointwise(model),
             "size_symbol": model.size_symbol,
             "bounded_degree": is_local or isinstance(model, NeighborSampling),
-            "theory_slope": -0.5 if is_local else _theory_slope(lim, *probes),
             "dtype": values.dtype.name,
             "readout": base.readout,
             "nodewise": base.nodewise,
@@ -245,7 +247,9 @@ def _summary(rows: np.ndarray) -> list[float]:
 def _theory_slope(lim: Limit, small: int, large: int) -> float | None:
     """-1/2 for means, -1/d for maxima and the slower for both, where the paper or its Bernoulli analogue applies."""
     model = lim.model
-    if isinstance(model, WholeGraphModel) or is_pointwise(model) or lim.program.uses("apply") or small == large:
+    if isinstance(lim, LocalLimit):
+        return -0.5
+    if isinstance(model, WholeGraphModel) or is_pointwise(model) or lim.program.uses("apply"):
         return None
     slope = -0.5
     if lim.program.uses("max"):
@@ -253,6 +257,8 @@ def _theory_slope(lim: Limit, small: int, large: int) -> float | None:
             return None
         slope = max(-1 / model.distribution.intrinsic_dim, -0.5 if lim.program.uses("mean") else -1)
     if model.edges is not None:
+        if small == large:
+            return None
         # The rate is a power of the degree n α(n), whose own exponent is measured between the two sizes.
         slope *= 1 + np.log(model.sparsity_at(large) / model.sparsity_at(small)) / np.log(large / small)
     return float(slope)

@@ -28,7 +28,7 @@ from jgnnlimit._pytree import as_pytree
 from jgnnlimit._reductions.dense import DenseEdges
 from jgnnlimit._reductions.edges import Edges
 from jgnnlimit._reductions.offers import offers
-from jgnnlimit._study.result import fit_slope
+from jgnnlimit._study.result import fit_slope, rounding_floor
 from jgnnlimit._study.run import check_sizes
 from jgnnlimit.theory._coverage import check_weighted, has_tails
 
@@ -85,7 +85,15 @@ def measure_assumptions(
         x = jnp.where(covering.masses[:, None] > 0, covering.latents, x)  # A point outside the support has no mass.
     traced, features = model.traced(_POINTS), _checks.on_rows(signal, x, "signal")
     weights, counts = gram(traced.kernel, x, x).astype(x.dtype), (ns - 1).tolist()
-    found = [_search(program_for(net, traced, signal, m), features, weights, search_key, m) for m in counts]
+
+    def varying(x: Array) -> Array:
+        """A stand-in for the signal. The search moves each node's features, so they must not trace as a constant."""
+        return jnp.full_like(features[0], x[0])
+
+    found = [
+        _search(program_for(net, traced, as_pytree(varying, "signal"), m), features, weights, search_key, m)
+        for m in counts
+    ]
     differences, own, multiset = np.array(found).T
     try:
         bias, error = _bias(net, model, signal, x, bias_key, ns, draws)
@@ -132,7 +140,9 @@ def _search(program: Program, features: Array, weights: Array, key: Array, count
             # Each neighbour may spend its distance ‖Δz‖∞ + |Δw| on its features or on its weight.
             return jnp.stack([by_own.sum(1).max(), jnp.maximum(by_features.sum(2), by_weights).sum(1).max()])
 
-        difference = jnp.ptp(jax.vmap(with_last_at)(each_point[:, 0]), 0).max()
+        outputs = jax.vmap(with_last_at)(each_point[:, 0])
+        ranges, floors = jnp.ptp(outputs, 0), rounding_floor(outputs.dtype.name, jnp.abs(outputs).max(0))
+        difference = jnp.where(ranges <= floors, 0, ranges).max()
         return jnp.append(difference, jax.vmap(lipschitz_constants)(features, weights[:, neighborhood]).max(0))
 
     return lax.map(measure, neighborhoods).max(0)

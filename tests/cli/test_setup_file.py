@@ -81,3 +81,14 @@ def test_the_command_ends_when_one_of_its_studies_fails(tmp_path):
         [*command, "--repeats", "1000000"], cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=120
     )
     assert ended.returncode == 1 and ended.stderr.startswith("jgnnlimit: 'log': the network or its limit gives NaN")
+
+
+@pytest.mark.slow
+def test_the_command_prints_the_errors_of_a_local_limit(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    local = SETUP.replace("0.5]])", "0.5]], edges=jg.Bernoulli(mean_degree=3))").replace("jg.limit", "jg.local_limit")
+    Path("own.py").write_text(
+        local.replace("x: x)", "x: x, jax.random.key(0))").replace("import jax.", "import jax, jax.")
+    )
+    assert main("study --setup own.py --out a --sizes 16 64 --repeats 3".split()) == 0  # noqa: SIM905
+    assert "mean pooled" in capsys.readouterr().out

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from support import (
     coarse,
+    column,
     gaussian_model,
     identity,
     make_layer,
@@ -114,3 +115,30 @@ def test_an_absurd_number_of_draws_is_refused():
 def test_sobol_refuses_other_sizes():
     with pytest.raises(ValueError, match="power of two, such as 1024"):
         jg.Sobol(1000)
+
+
+def test_a_limit_says_that_it_ignores_an_overridden_call():
+    class WithHead(jg.MPGNN):
+        def __call__(self, graph, features):
+            return 2 * super().__call__(graph, features)
+
+    with pytest.warns(UserWarning, match="WithHead overrides __call__"):
+        coarse(WithHead([CONV]))
+
+
+@pytest.mark.usefixtures("float32")
+def test_large_integer_features_keep_their_size():
+    times = np.array([[1_700_000_000_000], [1_800_000_000_000]])
+    np.testing.assert_allclose(CONV(jg.DenseGraph(np.ones((2, 2))), times), times[::-1], rtol=1e-6)
+
+
+def test_a_node_or_block_that_does_not_exist_is_nan_under_jit():
+    blocks = jg.limit(CONV, jg.block_model([[0.8, 0.2], [0.2, 0.4]]), jnp.ones_like)
+    nodes = jg.limit(CONV, jg.SubgraphModel(1 - np.eye(2)), column(7, 9))
+    for lim, last in (blocks, 0.3), (nodes, 7):
+        np.testing.assert_allclose(jax.jit(lambda x, lim=lim: lim(x))(column(-1, 1, 2)), column(np.nan, last, np.nan))
+
+
+def test_a_table_is_no_sampler():
+    with pytest.raises(TypeError, match="use Discrete"):
+        jg.RandomGraphModel(jg.GaussianKernel(), pytest.importorskip("pandas").DataFrame(Z))

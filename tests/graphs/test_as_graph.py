@@ -215,7 +215,11 @@ def test_a_blank_is_no_node_and_no_weight(nodes):
 
 
 @pytest.mark.parametrize("labels", [[0, 1, 2, 3], list("abcd")])
-@pytest.mark.parametrize("ends", [([0, 1, 2], [1, 2, 3]), ([0, 1, 1], [1, 2, 3])], ids=["square", "oblong"])
+@pytest.mark.parametrize(
+    "ends",
+    [([0, 1, 2], [1, 2, 3]), ([0, 1, 1], [1, 2, 3]), ([0, 1, 2, 3], [1, 0, 0, 0]), ([0, 1, 2], [1, 0, 3])],
+    ids=["square", "oblong", "fewer columns", "last label differs"],
+)
 def test_a_crosstab_is_aligned_by_its_labels(labels, ends):
     table, expected = pandas.crosstab(*(pandas.Series(np.array(labels)[end]) for end in ends)), np.zeros((4, 4))
     expected[ends] = 1
@@ -283,3 +287,10 @@ def test_subgraphs_know_a_node_by_its_number_whatever_its_position():
     assert lim.model.graph.latents[:, 0].tolist() == [0, 1, 2, 3]
     for graph in whole, whole.relabel([1, 2, 3, 0]), whole.to_dense().relabel([1, 2, 3, 0]):
         assert jg.mae(lim, graph) < 1e-15
+
+
+def test_a_graph_of_this_library_comes_in_through_its_edges():
+    graph = jg.DenseGraph(np.array([[0, 0.5], [0.5, 0]]))
+    with pytest.raises(ValueError, match="is a graph already.*to_edge_index"):
+        jg.as_graph(graph)
+    np.testing.assert_array_equal(matrix(graph.to_edge_index()), graph.weights)

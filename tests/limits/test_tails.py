@@ -32,8 +32,9 @@ def test_a_mixture_never_misses_a_part():
         (jg.Normal(1), identity),
         (jg.Uniform(1), lambda x: -jnp.log(x)),
         (lambda key, n: jax.random.normal(key, (n, 1)), identity),
+        (lambda key, n: jax.random.normal(key, (n, 1)), lambda x: 1000 + x),
     ],
-    ids=["push-forward", "normal", "signal", "sampler"],
+    ids=["push-forward", "normal", "signal", "sampler", "sampler with an offset"],
 )
 @pytest.mark.slow
 def test_an_infinite_maximum_is_said_to_have_no_limit(distribution, signal):

@@ -136,3 +136,11 @@ def test_softmax_is_recognised_under_any_name():
 def test_an_error_names_its_cause(forward, options, message):
     with pytest.raises(ValueError, match=message):
         jg.from_pyg(module_of(forward, lin=nn.Linear(15, 2)), **options)
+
+
+@pytest.mark.parametrize(
+    "forward", [lambda self, x, adj_t: self.conv(x, adj_t), lambda self, pos, edge_index: self.conv(pos, edge_index)]
+)
+def test_the_guessed_call_can_be_named(forward):
+    module = module_of(forward, conv=gnn.SAGEConv(2, 1))
+    assert_converts(module, module(X, PATH), inputs=["x", "edge_index"])

@@ -123,3 +123,23 @@ def test_a_compiled_module_is_converted_as_it_was():
 def test_what_is_no_function_of_one_node_is_refused(function, message):
     with pytest.raises(ValueError, match=message):
         jg.from_pyg(Net(lambda x, _: function(x)), in_channels=4)
+
+
+def test_the_method_where_takes_its_condition_second():
+    assert_equal_with_gradients(Net(lambda x, _: x.where(x > 0, x.cos())))
+
+
+def test_an_embedding_never_trains_its_padding_and_has_no_rows_past_its_end():
+    def forward(x, _, table):
+        return x * table((1.0 * (x[:, 0] > 0) + 1.0 * (x[:, 0] > 1e9)).long())
+
+    module, x = Net(forward, table=nn.Embedding(2, 4, padding_idx=0)), np.column_stack([[-1, 1, 2], X[:, 1:]])
+    assert_equal_with_gradients(module, x)
+    out = jg.from_pyg(module, in_channels=4)(jg.as_graph(edge_index=PATH), 6e8 * x)
+    np.testing.assert_array_equal(np.isnan(out).all(1), [False, False, True])
+
+
+def test_rms_norm_keeps_the_epsilon_of_the_modules_precision():
+    module = Net(lambda x, _, norm: norm(x), norm=nn.RMSNorm(4))
+    found = jg.from_pyg(module, in_channels=4)(jg.as_graph(edge_index=PATH), 1e-4 * X)
+    np.testing.assert_allclose(found, module(torch.tensor(1e-4 * X).float(), PATH).detach(), rtol=1e-5)

@@ -76,3 +76,14 @@ def test_memory_of_a_batched_max_gradient_is_set_by_the_tile():
 
     shapes = jax.ShapeDtypeStruct((50, 3000, 16), "f4"), jax.ShapeDtypeStruct((50, 3000, 3), "f4")
     assert jax.jit(jax.vmap(jax.grad(loss))).lower(*shapes).compile().memory_analysis().temp_size_in_bytes < 2e9
+
+
+@pytest.mark.parametrize("form", ["latent", "dense", "sparse"])
+def test_a_message_of_minus_infinity_is_not_taken_for_a_missing_neighbour(form):
+    def positive(z):
+        return jnp.where(z > 0, z, -jnp.inf)
+
+    graph = jg.LatentGraph(one, column(0, 1, 2))
+    graph = {"latent": graph, "dense": graph.to_dense(), "sparse": jg.as_graph(1 - np.eye(3))}[form]
+    for layer in jg.MaxConv(positive), jg.PairConv(lambda own, other: positive(other), reduce="max"):
+        np.testing.assert_array_equal(layer(graph, column(5, -1, -2)), column(-np.inf, 5, 5))

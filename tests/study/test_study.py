@@ -122,3 +122,18 @@ def test_dropout_that_is_switched_off_changes_nothing(lim, study):
 def test_too_many_graphs_are_refused(lim):
     with pytest.raises(ValueError, match="repeats must be at most 2,097,152"):
         jg.convergence_study(lim, KEY, sizes=[4, 8], repeats=10**9)
+
+
+def test_the_theory_follows_the_sparsity_at_the_sizes_of_the_study():
+    model = gaussian_model(1, edges=jg.Bernoulli(lambda n: min(1, (n / 200) ** -0.5)))
+    lim = jg.limit(jg.Conv(identity), model, identity, resolution=-3)
+    for sizes, slope in ([50, 200], -0.5), ([200, 800], -0.25):
+        assert jg.convergence_study(lim, KEY, sizes=sizes, repeats=1).theory_slope == pytest.approx(slope)
+
+
+@pytest.mark.slow
+def test_late_repeats_are_the_graphs_of_their_keys():
+    lim = conv_limit()
+    study = jg.convergence_study(lim, KEY, sizes=[8], repeats=1003)
+    for repeat in 999, 1000, 1002:
+        np.testing.assert_allclose(study.mae[0, repeat], jg.mae(lim, graph_of(lim.model, KEY, 8, repeat)), rtol=1e-9)

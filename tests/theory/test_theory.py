@@ -116,3 +116,11 @@ def test_required_size_knows_where_the_central_limit_theorem_fails():
         theory.required_size(kink, 0.01)
     rare = jg.limit(jg.Conv(identity), jg.block_model(np.eye(2), [0.99, 0.01]), identity)
     assert 900 < theory.required_size(rare, 0.5) < 1100  # 0.01 n = ln(n / 0.05)
+
+
+@pytest.mark.slow
+def test_rounding_is_not_taken_for_a_bounded_difference():
+    found = theory.measure_assumptions(
+        jg.NormalizedConv(jnp.tanh), gaussian_model(1), jnp.ones_like, KEY, sizes=[9, 33], draws=64
+    )
+    assert found.corollary_applies and not found.bounded_differences.any()

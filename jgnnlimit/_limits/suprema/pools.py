@@ -72,4 +72,7 @@ def _keeps_growing(sent: Array) -> Array:
     """
     ordered = jnp.sort(jnp.hstack([sent, -sent]), 0)
     low, middle, high = (ordered[-min(rank, len(sent))] for rank in (1024, 128, 16))
-    return ((high - middle > 0.7 * (middle - low)) & (high - middle > 1e-2 * jnp.abs(middle))).any()
+    # Growth counts if it is more than rounding, and a noticeable share of the way from the median.
+    rounding = 100 * jnp.finfo(sent.dtype).eps * jnp.abs(middle)
+    negligible = jnp.maximum(rounding, 1e-2 * (middle - ordered[len(sent) // 2]))
+    return (high - middle > jnp.maximum(0.7 * (middle - low), negligible)).any()
