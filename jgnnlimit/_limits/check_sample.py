@@ -24,7 +24,8 @@ from jgnnlimit._limits.integration import Integration
 from jgnnlimit._limits.points import Points, as_targets
 from jgnnlimit._limits.rules import placed
 from jgnnlimit._limits.solution import Solution
-from jgnnlimit._models.distributions import Atomic, Boxed, Cube, Density
+from jgnnlimit._models.distribution_base import Atomic, Boxed, Cube
+from jgnnlimit._models.distributions import Density
 from jgnnlimit._models.models import RandomGraphModel
 from jgnnlimit._reductions.offers import BuiltIn, Kernel, offers
 from jgnnlimit._reductions.tiles import take

@@ -11,7 +11,7 @@ from jgnnlimit._limits.base import rounding
 from jgnnlimit._limits.driver import Methods
 from jgnnlimit._limits.points import Points, nearby_first
 from jgnnlimit._limits.solution import solve
-from jgnnlimit._models.distributions import Atomic, Distribution
+from jgnnlimit._models.distribution_base import Atomic, Distribution
 from jgnnlimit._models.mixtures import Mixture
 from jgnnlimit._models.models import RandomGraphModel
 from jgnnlimit._models.point_clouds import is_pointwise

@@ -24,7 +24,7 @@ from jgnnlimit._core.traced import stays_bounded
 from jgnnlimit._limits.method import INHERITED_SHARE, Below, Cause, Query, Senders, Table
 from jgnnlimit._limits.points import MANY_POINTS, Connectivity, Points
 from jgnnlimit._limits.rules import FEWEST_UNDER_SOFTMAX, Rule
-from jgnnlimit._models.distributions import Atomic
+from jgnnlimit._models.distribution_base import Atomic
 from jgnnlimit._models.models import RandomGraphModel
 from jgnnlimit._reductions.edges import Edges
 from jgnnlimit._reductions.offers import is_ball, offers

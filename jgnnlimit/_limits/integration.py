@@ -17,7 +17,7 @@ from jgnnlimit._limits.noise import with_noise
 from jgnnlimit._limits.points import Points
 from jgnnlimit._limits.reach import needed_order
 from jgnnlimit._limits.rules import MOST_NODES, GaussLegendre, MonteCarlo, Quadrature, Replicate, Rule, default_rule
-from jgnnlimit._models.distributions import Cube
+from jgnnlimit._models.distribution_base import Cube
 from jgnnlimit._models.models import RandomGraphModel
 from jgnnlimit._reductions.offers import offers
 from jgnnlimit._reductions.tiles import divide

@@ -17,7 +17,8 @@ from jgnnlimit._layers.forward import Signal
 from jgnnlimit._layers.network import MPGNN, Layer
 from jgnnlimit._limits.api import limit
 from jgnnlimit._limits.base import Limit
-from jgnnlimit._models.distributions import Atomic, Cube, Discrete, Distribution, PushForward, Sampler
+from jgnnlimit._models.distribution_base import Atomic, Cube, Distribution
+from jgnnlimit._models.distributions import Discrete, PushForward, Sampler
 from jgnnlimit._models.models import RandomGraphModel
 from jgnnlimit._models.point_clouds import PointCloud
 from jgnnlimit._pytree import PyTreeObject, as_pytree

@@ -12,7 +12,7 @@ from jgnnlimit._core.program import Program, with_rows
 from jgnnlimit._limits.method import Below, Method, Query, Table
 from jgnnlimit._limits.points import Points
 from jgnnlimit._limits.rules import MonteCarlo, sobol
-from jgnnlimit._models.distributions import Atomic, Cube, Distribution
+from jgnnlimit._models.distribution_base import Atomic, Cube, Distribution
 from jgnnlimit._models.models import RandomGraphModel
 from jgnnlimit._reductions.offers import offers
 

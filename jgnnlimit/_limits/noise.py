@@ -14,7 +14,7 @@ from jax.scipy.special import ndtr, ndtri
 
 from jgnnlimit._limits.points import Points
 from jgnnlimit._limits.rules import sobol
-from jgnnlimit._models.distributions import Atomic, Cube, Distribution
+from jgnnlimit._models.distribution_base import Atomic, Cube, Distribution
 from jgnnlimit._models.mixtures import Mixture, Normal
 from jgnnlimit._reductions.offers import offers
 

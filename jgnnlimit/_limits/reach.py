@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jgnnlimit._graphs.nearest import ShareKernel
-from jgnnlimit._models.distributions import Boxed, Cube, Distribution
+from jgnnlimit._models.distribution_base import Boxed, Cube, Distribution
 from jgnnlimit._reductions.offers import Kernel, Local, Separable, is_ball, offers
 
 

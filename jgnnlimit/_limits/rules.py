@@ -19,7 +19,7 @@ from scipy.special import roots_legendre
 from jgnnlimit import _checks
 from jgnnlimit._limits.points import Points, arranged
 from jgnnlimit._limits.reach import least_share, needed_order, share_in_reach
-from jgnnlimit._models.distributions import Atomic, Cube, Distribution
+from jgnnlimit._models.distribution_base import Atomic, Cube, Distribution
 from jgnnlimit._models.mixtures import Mixture
 from jgnnlimit._pytree import PyTreeObject
 from jgnnlimit._reductions.offers import Kernel, is_ball, offers

@@ -11,7 +11,7 @@ from jgnnlimit._core.program import Program
 from jgnnlimit._core.traced import stays_bounded
 from jgnnlimit._limits.points import Points
 from jgnnlimit._limits.rules import sobol
-from jgnnlimit._models.distributions import Atomic, Cube, Distribution
+from jgnnlimit._models.distribution_base import Atomic, Cube, Distribution
 from jgnnlimit._models.mixtures import Mixture
 from jgnnlimit._models.models import RandomGraphModel
 from jgnnlimit._reductions.offers import offers

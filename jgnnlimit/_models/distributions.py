@@ -1,12 +1,8 @@
-"""Distributions P of the latent points.
-
-Every distribution can be sampled. The limit is far more accurate if it knows more, so a distribution may also declare
-itself a `Cube`, which quadrature rules can integrate, or `Atomic`, which is summed exactly.
-"""
+"""The built-in distributions P of the latent points, and those made from a user's function."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,115 +13,11 @@ from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from jgnnlimit import _checks
 from jgnnlimit._core.traced import Traced, is_analytic, stays_bounded, trace
-from jgnnlimit._pytree import PyTreeObject, as_pytree
+from jgnnlimit._models.distribution_base import Atomic, Boxed, Continuous, Cube, Distribution
+from jgnnlimit._pytree import as_pytree
 from jgnnlimit._reductions.offers import offers
 
 _LARGEST_DIM = 1 << 20
-
-
-class Cube(Protocol):
-    """The distribution is the image of a density on the unit cube. Rules and searches work on that cube.
-
-    `Continuous` describes each member, and gives most of them a default.
-    """
-
-    cube_dim: int
-    extent: float | None
-    density_varies: bool
-
-    def place(self, unit: Array) -> Array: ...
-    def density(self, unit: Array) -> Array: ...
-    def in_support(self, unit: Array) -> Array: ...
-    def contains(self, points: Array) -> Array: ...
-    def sample_cube(self, key: Array, n: int) -> Array: ...
-    def analytic(self) -> bool: ...
-    def is_bounded(self) -> bool: ...
-
-
-class Boxed(Protocol):
-    """The distribution is uniform on a box."""
-
-    dim: int
-    low: Sequence[float]
-    high: Sequence[float]
-    extent: float | None
-
-
-class Atomic(Protocol):
-    """The distribution has finitely many points."""
-
-    dim: int
-    points: Array
-    masses: Array
-
-    def sample_labels(self, key: Array, n: int) -> Array: ...
-
-
-class Distribution(PyTreeObject):
-    dim: int
-
-    @property
-    def intrinsic_dim(self) -> int:
-        """The dimension of the support, as far as it is known."""
-        return self.dim
-
-    def is_bounded(self) -> bool:
-        """Whether the support is certain to be bounded."""
-        return offers(self, Cube) or offers(self, Atomic)
-
-    def sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:
-        """Draw n independent points, as an array of shape (n, dim)."""
-        raise NotImplementedError
-
-    def traced(self, size: int) -> "Distribution":
-        """The same distribution with the user's functions traced, as compiled code takes it.
-
-        One that is known only through its `sample` is traced for draws of `size` points.
-        """
-        if offers(self, Cube) or offers(self, Atomic):
-            return self._with_traced_parts(size)
-        draw = jax.tree_util.Partial(lambda distribution, key: distribution.sample(key, size), self)
-        return TracedSampler(trace(draw, jax.eval_shape(jax.random.key, 0)), size, self.dim)
-
-    def _with_traced_parts(self, size: int) -> "Distribution":
-        return self
-
-
-class Continuous(Distribution):
-    """What the distributions that offer a `Cube` share."""
-
-    cube_dim: int
-    # The length in latent space of the cube's longest axis: None if unknown, and inf if no Gauss rule suits the map.
-    extent: float | None = None
-    density_varies = False  # If False, the density on the cube is constant, so `place` maps uniform points to P.
-
-    def analytic(self) -> bool:
-        """Whether the map from the cube and the density are certain to be smooth."""
-        return True
-
-    def place(self, unit: Array) -> Array:
-        """Map points of the cube, of shape (n, cube_dim), to latent points."""
-        raise NotImplementedError
-
-    def density(self, unit: Array) -> Array:
-        """The density on the cube, up to a constant."""
-        return jnp.ones(len(unit), unit.dtype)
-
-    def in_support(self, unit: Array) -> Array:
-        """Whether the density is positive, even if it underflows."""
-        return self.density(unit) > 0
-
-    def contains(self, points: Array) -> Array:
-        """Whether latent points are known to lie in the support."""
-        return jnp.zeros(len(points), bool)
-
-    def sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:
-        """Draw n independent points, as an array of shape (n, dim)."""
-        return self.place(self.sample_cube(key, n))
-
-    def sample_cube(self, key: Array, n: int) -> Array:
-        """Draw n points of the cube from the density on it."""
-        return jax.random.uniform(key, (n, self.cube_dim))
 
 
 class Box(Continuous, Cube, Boxed):
@@ -363,20 +255,6 @@ class Sampler(Distribution):
 
     def sample(self, key: Array, n: int) -> Array:
         return _checks.floating(self.draw(key, n))
-
-
-class TracedSampler(Distribution):
-    """A sampler that was traced for `size` points. Other numbers of points are picked from whole draws."""
-
-    def __init__(self, draw: Traced, size: int, dim: int) -> None:
-        self.draw, self.size, self.dim = draw, size, dim
-
-    def sample(self, key: Array, n: int) -> Array:
-        if n == self.size:
-            return self.draw(key)
-        keys = jax.random.split(key, 1 + math.ceil(n / self.size))
-        points = lax.map(self.draw, keys[1:]).reshape(-1, self.dim)
-        return points if n == len(points) else jax.random.choice(keys[0], points, (n,), replace=False)
 
 
 def as_distribution(distribution: Any) -> Distribution:

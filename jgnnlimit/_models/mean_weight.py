@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jgnnlimit import _checks
 from jgnnlimit._graphs.kernels import gram, traced_kernel
-from jgnnlimit._models.distributions import Atomic, Distribution
+from jgnnlimit._models.distribution_base import Atomic, Distribution
 from jgnnlimit._reductions.offers import Kernel, offers
 
 _MOST_ATOMS = 4096

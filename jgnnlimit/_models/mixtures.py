@@ -11,7 +11,8 @@ from jax.scipy.special import logit, ndtr, ndtri
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from jgnnlimit import _checks
-from jgnnlimit._models.distributions import Continuous, Cube, Distribution, as_distribution, draw_labels
+from jgnnlimit._models.distribution_base import Continuous, Cube, Distribution
+from jgnnlimit._models.distributions import as_distribution, draw_labels
 from jgnnlimit._reductions.offers import offers
 
 # In up to three dimensions, a standard normal variable t is laid out on the unit interval as u = sigmoid(t / _STRETCH).

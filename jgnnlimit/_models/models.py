@@ -16,7 +16,8 @@ from jgnnlimit import _checks
 from jgnnlimit._graphs.drawn import BernoulliGraph, BlockGraph, WeightedGraph
 from jgnnlimit._graphs.graphs import Graph, LatentGraph
 from jgnnlimit._graphs.kernels import BlockKernel, as_kernel, traced_kernel
-from jgnnlimit._models.distributions import Atomic, Boxed, Density, Discrete, Distribution, as_distribution
+from jgnnlimit._models.distribution_base import Atomic, Boxed, Distribution
+from jgnnlimit._models.distributions import Density, Discrete, as_distribution
 from jgnnlimit._models.mean_weight import mean_weight
 from jgnnlimit._models.sparse_bernoulli import draw_sparse, known_ceiling, static_sparsity
 from jgnnlimit._pytree import PyTreeObject, as_pytree

@@ -13,7 +13,8 @@ from jgnnlimit._graphs.graphs import Graph
 from jgnnlimit._graphs.kernels import RadiusKernel
 from jgnnlimit._graphs.nearest import PointKernel, ShareKernel
 from jgnnlimit._graphs.sparse_graph import SparseGraph
-from jgnnlimit._models.distributions import Distribution, as_distribution
+from jgnnlimit._models.distribution_base import Distribution
+from jgnnlimit._models.distributions import as_distribution
 from jgnnlimit._models.models import Bernoulli, Model, RandomGraphModel
 from jgnnlimit._models.neighbor_search import edges_within, nearest_edges, pair_chance
 from jgnnlimit._reductions.offers import Kernel

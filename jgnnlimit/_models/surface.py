@@ -14,7 +14,8 @@ from jaxtyping import ArrayLike, Float, Int, PRNGKeyArray
 from scipy.spatial import cKDTree
 
 from jgnnlimit import _checks
-from jgnnlimit._models.distributions import Continuous, Cube, draw_labels
+from jgnnlimit._models.distribution_base import Continuous, Cube
+from jgnnlimit._models.distributions import draw_labels
 
 _NEARBY = 13  # In a regular mesh, a face touches twelve others.
 _CURVE_BITS = 16  # The space-filling curve visits 2^16 cells along each axis.

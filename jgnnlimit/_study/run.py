@@ -15,7 +15,7 @@ from jgnnlimit import _checks
 from jgnnlimit._limits.api import outputs_on
 from jgnnlimit._limits.base import Limit, Readout, check_readout
 from jgnnlimit._limits.local_limit import LocalLimit
-from jgnnlimit._models.distributions import Atomic
+from jgnnlimit._models.distribution_base import Atomic
 from jgnnlimit._models.models import Model, RandomGraphModel
 from jgnnlimit._models.neighbor_sampling import NeighborSampling
 from jgnnlimit._models.point_clouds import is_pointwise

@@ -22,7 +22,7 @@ from jgnnlimit._layers.network import MPGNN, LayerLike
 from jgnnlimit._limits.api import limit
 from jgnnlimit._limits.counterpart import draw_neighbors, on_multiset, on_sample, program_for, single_layer
 from jgnnlimit._limits.support import cover, place
-from jgnnlimit._models.distributions import Cube
+from jgnnlimit._models.distribution_base import Cube
 from jgnnlimit._models.models import RandomGraphModel
 from jgnnlimit._pytree import as_pytree
 from jgnnlimit._reductions.dense import DenseEdges

@@ -2,7 +2,8 @@
 
 from jgnnlimit._limits.base import Limit
 from jgnnlimit._limits.local_limit import LocalLimit
-from jgnnlimit._models.distributions import Density, Distribution, PushForward
+from jgnnlimit._models.distribution_base import Distribution
+from jgnnlimit._models.distributions import Density, PushForward
 from jgnnlimit._models.mixtures import Mixture, Normal
 from jgnnlimit._models.models import Model, RandomGraphModel
 from jgnnlimit._models.point_clouds import PointCloud

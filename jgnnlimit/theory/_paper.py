@@ -11,7 +11,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jgnnlimit import _checks
-from jgnnlimit._models.distributions import Atomic, Boxed, Distribution, Sphere, as_distribution
+from jgnnlimit._models.distribution_base import Atomic, Boxed, Distribution
+from jgnnlimit._models.distributions import Sphere, as_distribution
 from jgnnlimit._reductions.offers import offers
 
 

@@ -18,7 +18,8 @@ from jgnnlimit._limits.method import Below, Query, Table
 from jgnnlimit._limits.points import Points
 from jgnnlimit._limits.support import part_of, place, search_dim
 from jgnnlimit._limits.suprema.search import Search, SearchedPool, Variant, keeping_nan, messages_at
-from jgnnlimit._models.distributions import Boxed, Distribution, Sphere
+from jgnnlimit._models.distribution_base import Boxed, Distribution
+from jgnnlimit._models.distributions import Sphere
 from jgnnlimit._models.mixtures import Mixture, Normal
 from jgnnlimit._models.models import RandomGraphModel
 from jgnnlimit._pytree import PyTree

@@ -16,7 +16,7 @@ from jgnnlimit._limits import effective_points
 from jgnnlimit._limits.method import Below, Method, Query, Senders, Table
 from jgnnlimit._limits.points import Connectivity, Points
 from jgnnlimit._limits.support import contains
-from jgnnlimit._models.distributions import Distribution
+from jgnnlimit._models.distribution_base import Distribution
 from jgnnlimit._models.models import RandomGraphModel
 from jgnnlimit._reductions.offers import Positive, offers
 from jgnnlimit._reductions.tiles import nan_max

@@ -25,7 +25,7 @@ from jgnnlimit._limits.method import Below, Cause, Everywhere, Method, Query, Se
 from jgnnlimit._limits.points import Points
 from jgnnlimit._limits.suprema.base import Pool, Supremum, replicate_margin
 from jgnnlimit._limits.suprema.search import Variant, climb_to_highest
-from jgnnlimit._models.distributions import Boxed
+from jgnnlimit._models.distribution_base import Boxed
 from jgnnlimit._models.models import RandomGraphModel
 from jgnnlimit._reductions.offers import Separable, offers
 from jgnnlimit._reductions.tiles import map_tiles, split

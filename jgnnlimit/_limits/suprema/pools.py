@@ -11,7 +11,7 @@ from jgnnlimit._limits.method import Cause, Everywhere, Senders, Table
 from jgnnlimit._limits.points import Points
 from jgnnlimit._limits.support import search_dim
 from jgnnlimit._limits.suprema.base import Supremum
-from jgnnlimit._models.distributions import Atomic
+from jgnnlimit._models.distribution_base import Atomic
 from jgnnlimit._models.models import RandomGraphModel
 from jgnnlimit._reductions.offers import offers
 

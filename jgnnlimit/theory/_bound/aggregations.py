@@ -14,7 +14,7 @@ from jax import Array
 
 from jgnnlimit._layers.layers import Attention, Conv, MaxConv, MessageLayer, SymmetricConv
 from jgnnlimit._layers.modules import Score
-from jgnnlimit._models.distributions import Atomic
+from jgnnlimit._models.distribution_base import Atomic
 from jgnnlimit._models.models import RandomGraphModel
 from jgnnlimit._reductions.offers import offers
 from jgnnlimit.theory._bound.constants import KernelFacts, Prover

@@ -12,7 +12,8 @@ from numpy.typing import ArrayLike
 from scipy.special import erf
 
 from jgnnlimit._graphs.kernels import LaplaceKernel
-from jgnnlimit._models.distributions import Atomic, Boxed, Density, Distribution, PushForward, Sphere
+from jgnnlimit._models.distribution_base import Atomic, Boxed, Distribution
+from jgnnlimit._models.distributions import Density, PushForward, Sphere
 from jgnnlimit._models.mixtures import Mixture, Normal
 from jgnnlimit._models.models import RandomGraphModel
 from jgnnlimit._reductions.offers import Jumps, Separable, offers

@@ -18,7 +18,7 @@ from jgnnlimit._layers.layers import Attention, Conv, MaxConv, MessageLayer, Nor
 from jgnnlimit._layers.network import Layer
 from jgnnlimit._layers.wrappers import Update, View
 from jgnnlimit._limits.base import Limit
-from jgnnlimit._models.distributions import Atomic
+from jgnnlimit._models.distribution_base import Atomic
 from jgnnlimit._models.models import RandomGraphModel
 from jgnnlimit._reductions.offers import offers
 from jgnnlimit.theory._bound.aggregations import Features, Setting, aggregate

@@ -23,7 +23,7 @@ from jgnnlimit._limits.points import Connectivity, Points
 from jgnnlimit._limits.reach import needed_order
 from jgnnlimit._limits.rules import GaussLegendre, Rule, Sobol, default_rule
 from jgnnlimit._limits.support import cover, place, search_dim
-from jgnnlimit._models.distributions import Atomic, Cube
+from jgnnlimit._models.distribution_base import Atomic, Cube
 from jgnnlimit._models.models import RandomGraphModel
 from jgnnlimit._reductions.edges import Edges
 from jgnnlimit._reductions.everyone import EveryoneEdges
