@@ -28,7 +28,7 @@ _TITLES = {"conv": "convolution", "normalized": "normalised convolution", "atten
 class _Case(NamedTuple):
     """One limit to study, which is one curve of the figure."""
 
-    names: dict[str, str | int]
+    names: dict[str, str | int]  # The columns that tell this case from the others in the tables.
     panel: str
     label: str
     folder: str
@@ -82,7 +82,7 @@ def study(
     """
     float64 = presets.set_precision(float64)
     preset_flags = {"depth": depth, "width": width, "scale": scale}
-    ordered = sorted(check_sizes(sizes, presets.model(1, 1.0)))
+    ordered = sorted(check_sizes(sizes, presets.model(1, 1.0)))  # All preset models allow the same sizes.
     _checks.integer(seed, "--seed", minimum=0, maximum=2**31 - 1)
     chosen = [flag for flag, value in {"--weights": weights, "--setup": setup}.items() if value is not None]
     if len(chosen) > 1 or (chosen and any(value is not None for value in (aggregations, dims, *preset_flags.values()))):

@@ -16,6 +16,7 @@ from jgnnlimit._reductions.tiles import length, map_tiles, take
 
 Reduction = Literal["sum", "relative_sum", "mean", "all_pairs", "softmax", "largest", "max", "apply"]
 Kind = Literal["mean", "max", "apply"]
+# "everyone" joins all nodes with weight 1. The others add or remove self loops; "unit_loops" adds them with weight 1.
 EdgeView = Literal["everyone", "loops", "unit_loops", "no_loops"]
 
 
@@ -95,7 +96,7 @@ def reduce_over(
     elif reduce == "softmax":
         features, messages = sent[:, : -aggregation.width], sent[:, -aggregation.width :]
         result = softmax_mean(edges, aggregation, operands, features, messages, has_tails)
-    elif aggregation.message is not None:
+    elif aggregation.message is not None:  # With a message, "largest" is computed as "max" is.
         reduce_pairs = {"sum": edges.pair_sums, "mean": edges.pair_mean}.get(reduce, edges.pair_max)
         result = reduce_pairs(message, own, sent)
     else:
@@ -104,7 +105,7 @@ def reduce_over(
 
 
 def over_own_loop(aggregation: AggregationOp, sent: Array, operands: Sequence[Array], weights: Array) -> Array:
-    """The aggregation at nodes whose only neighbour is the node itself."""
+    """The aggregation at nodes whose only neighbour is the node itself. For "apply", what is sent stands in for it."""
     if aggregation.reduce in ("softmax", "apply"):
         return sent[:, -aggregation.width :]
     return jax.vmap(aggregation.on_edge(operands))(aggregation.own_rows(operands), sent, weights)
@@ -137,7 +138,7 @@ def softmax_mean(
         c, logits = aggregation.on_edge(operands)(own, other[:-1] if has_tails else other, weight)
         if has_tails:
             logits = other[-1:] + (jnp.zeros_like(c) if logits is None else logits)
-        return None if c is None else jnp.where(c < 0, jnp.nan, c), logits
+        return None if c is None else jnp.where(c < 0, jnp.nan, c), logits  # A negative c is no weight of a mean.
 
     by_head = messages.reshape(len(messages), aggregation.heads, -1)
     means = edges.attend(scores, aggregation.own_rows(operands), features, by_head)

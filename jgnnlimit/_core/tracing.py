@@ -145,7 +145,8 @@ class _Cutter:
         jaxpr = self.jaxpr.replace(constvars=[], invars=read, outvars=[variable], eqns=equations)
         inputs = tuple(self.numbers[variable] for variable in read)
         varies = self.per_node is not None and not self.per_node.isdisjoint(inputs)
-        number = self._add(Code(jaxpr, jax.tree.structure(0)), inputs, layer, varies=varies)
+        single_array = jax.tree.structure(0)
+        number = self._add(Code(jaxpr, single_array), inputs, layer, varies=varies)
         if not isinstance(variable, Literal):
             self.numbers[variable] = number
         return number

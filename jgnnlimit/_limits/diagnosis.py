@@ -1,7 +1,7 @@
 """Where a limit on a random graph model is unresolved: at given points, at typical ones, and in a readout.
 
-Besides the checks of each aggregation, a supremum is found again with its search stopped far from the edge of the
-support, and near to it. One that is attained gains far less in the last of these steps than in the first.
+Besides the checks of each aggregation, a supremum is searched for three times: stopping far from the edge of the
+support, near to it, and as usual. One that is attained gains far less from near to usual than from far to near.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -29,9 +29,9 @@ _NEGLIGIBLE = 1e-3  # It is also attained if the last step gains at most this sh
 
 def causes(lim: "ModelLimit", points: Points) -> Any:
     """For each point, why the limit cannot tell its error there, or 0."""
-    by_checks = causes_at(lim.solution, lim.checks, points, lim.program.outputs[-1], {}, {})
-    by_sample = np.array([in_layer(Cause.TAIL, 0) * lim.findings.has_heavy_tails], "int32")
-    return worst([by_checks, by_sample, _edge_causes(lim, points)])
+    by_checks = causes_at(lim.solution, lim.checks, points, lim.program.outputs[-1], values={}, causes={})
+    first_layer_tails = np.array([in_layer(Cause.TAIL, layer=0) * lim.findings.has_heavy_tails], "int32")
+    return worst([by_checks, first_layer_tails, _edge_causes(lim, points)])
 
 
 def notes(lim: "ModelLimit") -> tuple[str, ...]:
@@ -47,7 +47,7 @@ def readout_cause(lim: "ModelLimit", kind: Readout) -> int:
     model, last_layer, found = lim.traced_model, lim.program.depth - 1, _typical_causes(lim)
     if (found > 0).mean() > (INHERITED_SHARE if kind == "mean" else 0):
         return int(found.max())
-    if kind == "max":
+    if kind == "max":  # `pooled` gives NaN for a maximum that still grows at the edge.
         return in_layer(Cause.EDGE, last_layer) if lim.short_of_edge() and np.isnan(lim.pooled(kind)).any() else 0
     # A mean readout is one more aggregation, over all nodes, and gets the same check as those in the layers.
     pooling = AggregationOp("mean", lim.program.widths[-1], lim.point.dtype, view="everyone")
@@ -81,7 +81,7 @@ def _edge_causes(lim: "ModelLimit", points: Points) -> Any:
     unknown = lim.solution.noisy if points.noise is None else ()
     wanted = {layer: outputs[layer + 1] for layer in layers if outputs[layer + 1] not in unknown}
     wanted[layers[-1]] = outputs[-1]  # The network's output alone decides. The earlier ones only name the layer.
-    by_margin = [each.solution.outputs(points, [*wanted.values()]) for each in (*lim.short_of_edge(), lim)]
-    growing = [grows_at_edge(*values).any(1) for values in zip(*by_margin, strict=True)]
-    at_fault = (layer for layer, each in zip(wanted, growing, strict=True) if _checks.is_concrete(each) and each.any())
+    far, near, usual = (each.solution.outputs(points, [*wanted.values()]) for each in (*lim.short_of_edge(), lim))
+    growing = [grows_at_edge(*values).any(1) for values in zip(far, near, usual, strict=True)]
+    at_fault = (layer for layer, rows in zip(wanted, growing, strict=True) if _checks.is_concrete(rows) and rows.any())
     return in_layer(Cause.EDGE, next(at_fault, layers[-1])) * growing[-1]

@@ -83,6 +83,7 @@ class Call:
         values = {parameter: tensors[name] for parameter, name in self.passed.items()}
         if not self.takes_data:
             return [values.pop(parameter, None) for parameter in self.required], values
+        # A `Batch` of one graph also has `ptr` and `num_graphs`, which a module that reads `batch` may expect.
         data = Batch.from_data_list([Data(num_nodes=len(values["batch"]))]) if "batch" in values else Data()
         data.update(values)
         return [data], {}
@@ -111,22 +112,22 @@ def takes_keywords(module: torch.nn.Module) -> bool:
 
 
 def named_call(module: torch.nn.Module, inputs: Sequence[str]) -> Call:
-    """An input goes to the parameter of its name, or else to the one at its place, if that is not named for another."""
+    """An input goes to the parameter of its name, or else to the one at its index, unless that names another input."""
     call = signature_of(module)
     parameters = [*call.required, *call.optional]
-    for place, given in enumerate(inputs):
+    for index, given in enumerate(inputs):
         # The user may write "x" and "edge_index" under the names of the first two parameters, such as "h".
         is_alias = given in parameters[:2] and given not in INPUTS
         name = INPUTS[parameters.index(given)] if is_alias else given
         if name not in INPUTS:
             raise ValueError(f"inputs may hold {', '.join(INPUTS)}, got {given!r}")
-        at_place = parameters[place] if place < len(parameters) else None
-        is_free = at_place not in (*INPUTS, None) or {at_place, name} == {"edge_index", "adj_t"}
-        is_free |= (place, at_place, name) == (0, "pos", "x")  # The positions are then the features.
+        at_index = parameters[index] if index < len(parameters) else None
+        accepts_it = at_index not in (*INPUTS, None) or {at_index, name} == {"edge_index", "adj_t"}
+        accepts_it |= (index, at_index, name) == (0, "pos", "x")  # The positions are then the features.
         if given in parameters and given not in call.passed:
             call = call.passing(given, name)
-        elif at_place and is_free:
-            call = call.passing(at_place, name)
+        elif at_index and accepts_it:
+            call = call.passing(at_index, name)
         elif takes_keywords(module):
             call = call.passing(name, name)
         else:
@@ -143,7 +144,8 @@ def likely_calls(module: torch.nn.Module, has_edge_attr: bool) -> list[Call]:
     unplaced = [name for name in positional if name not in call.required]  # These go to parameters of other names.
     for place, parameter in enumerate(call.required):
         holds_features = place == 0 and parameter == "pos" and "x" in unplaced and "x" not in call.optional
-        if parameter in INPUTS and not (holds_features or parameter == "adj_t"):
+        holds_edge_index = parameter == "adj_t"  # PyG's layers take either, so the sparse matrix is tried later.
+        if parameter in INPUTS and not (holds_features or holds_edge_index):
             call = call.passing(parameter, parameter)
         elif unplaced:
             call = call.passing(parameter, unplaced.pop(0))

@@ -99,8 +99,9 @@ def _max(input: Array, dim: int, keepdim: bool = False) -> Array:
 
 def exp_below(logits: Array, largest: Array) -> Array:
     """exp(logits − largest). A pair that is no edge may lie far above `largest`, and must not overflow either."""
+    cap = np.log(np.finfo(np.float32).max) / 2  # Half the range of exponents is left for later products and sums.
     with jax.named_scope(ZERO_GUARD):
-        return jnp.exp(jnp.minimum(logits - largest, np.log(np.finfo(np.float32).max) / 2))
+        return jnp.exp(jnp.minimum(logits - largest, cap))
 
 
 def _inverse_root(input: Array) -> Array:
@@ -156,7 +157,7 @@ def _norm(
 ) -> Array:
     # At 0 PyTorch takes the gradient to be 0, where JAX's is NaN.
     zero = (input == 0).all(dim, keepdims=True)
-    entries = _abs(input) if p == 1 else input
+    entries = _abs(input) if p == 1 else input  # `_abs` has PyTorch's derivative at an entry that is 0.
     size = jnp.linalg.vector_norm(jnp.where(zero, 1, entries), axis=dim, keepdims=True, ord=2 if p == "fro" else p)  # type: ignore[arg-type]
     size = jnp.where(zero, 0, size)
     return size if keepdim else size.squeeze(dim)

@@ -58,13 +58,13 @@ class Recorder(TorchFunctionMode):
         tape, kwargs = self.tape, kwargs or {}
         if not tape.recording:
             return function(*args, **kwargs)
-        if function is Tensor.where:  # The method takes its condition second, and the function first.
+        if function is Tensor.where:  # `x.where(condition, y)` is `torch.where(condition, x, y)`.
             function, args = torch.where, (*args[1:2], args[0], *args[2:])
         is_property = function.__name__ == "__get__"
         spelled = (function.__self__ if is_property else function).__name__.strip("_")
         name = _ALIASES.get(spelled, spelled)
         if name in REWRITES:
-            with self:
+            with self:  # PyTorch leaves this mode during the call, so enter it again to record the simpler functions.
                 return REWRITES[name](tape, *args, **kwargs)
         if name.startswith(("rand", "bernoulli", "normal_", "uniform")) or name == "normal":
             tape.refuse(spelled, decomposition.RANDOM)
@@ -126,10 +126,11 @@ class Recorder(TorchFunctionMode):
         tape, value, shape = self.tape, self.tape.ref(tensor), list(result.shape)
         if (old_axis := tape.axis_of_rows(tensor)) is not None:
             rows, leading = tensor.shape[old_axis] // tape[value].shape[old_axis], math.prod(tensor.shape[:old_axis])
-            axes = [axis for axis, length in enumerate(shape) if math.prod(shape[:axis]) == leading and length > 1]
-            if not axes or shape[axes[0]] % rows:
+            candidates = (axis for axis, length in enumerate(shape) if length > 1)
+            new_axis = next((axis for axis in candidates if math.prod(shape[:axis]) == leading), None)
+            if new_axis is None or shape[new_axis] % rows:
                 tape.refuse(name, "it mixes the rows of different nodes or edges; keep their axis as it is")
-            shape[axes[0]] //= rows
+            shape[new_axis] //= rows
         tape.know(result, tape.emit("as_shape", (value, tuple(shape)), shape, tape[value].over))
 
     def _record_broadcast(self, tensor: Tensor, result: Tensor) -> bool:
@@ -160,7 +161,7 @@ class Recorder(TorchFunctionMode):
             name = f"{name}imum" if len(tensors_in(args, kwargs)) == 2 else f"a{name}"
         elif name == "embedding" and kwargs.get("max_norm") is None:
             args, kwargs = args[:2], {"padding_idx": kwargs.get("padding_idx")}
-        elif name == "add" and result.dtype == torch.bool:  # Between layers, truth values are stored as numbers.
+        elif name == "add" and result.dtype == torch.bool:  # This sum is an `or`, but layers pass booleans as floats.
             name = "maximum"
         try:
             call = inspect.signature(OPERATIONS[name]).bind(*args, **_without_numpy_names(kwargs))
@@ -190,7 +191,7 @@ class Recorder(TorchFunctionMode):
         return True
 
     def _pooled(self, spelled: str, name: str, value: Any, tensor: Tensor, axis: int) -> Ref:
-        """The reduction over all nodes or edges. It leaves their axis with one row, for PyTorch's own `dim`."""
+        """Reduce over all nodes or edges. Their axis stays, with one row, so the call's own `dim` still applies."""
         tape = self.tape
         if name in ("getitem", "setitem"):
             tape.refuse(spelled, "it picks out some of the nodes or edges; keep them all, and use torch.where")

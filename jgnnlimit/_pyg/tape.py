@@ -178,7 +178,7 @@ class Tape:
     @contextlib.contextmanager
     def changing(self, tensor: Tensor, name: str) -> Iterator[None]:
         """Wrap the in-place operation `name`. The other tensors that share this one's memory become unusable."""
-        self.know(tensor, self.ref(tensor))
+        self.know(tensor, self.ref(tensor))  # A constant must go on the tape before its values change.
         self._changed.add(memory := _memory(tensor))
         shared = [other for other, _ in self._meanings.values() if other is not tensor and _memory(other) == memory]
         yield
@@ -208,14 +208,15 @@ class Tape:
 
     def is_one_row(self, shape: Shape, tensor: Tensor, over: Over) -> bool:
         """Whether `shape` is the tensor's, with one node or edge in place of all that it varies with."""
-        # What each shortened axis runs over. `one and` avoids a division by an empty axis.
-        cut = [self.rows_of(one and full / one) for one, full in zip(shape, tensor.shape, strict=False) if one != full]
-        return len(shape) == tensor.ndim and cut == ([over] if over >= Over.NODES else [])
+        row_counts = [full / one if one else 0 for one, full in zip(shape, tensor.shape, strict=False) if one != full]
+        expected = [over] if over >= Over.NODES else []  # Only the axis of the nodes or edges may be shorter.
+        return len(shape) == tensor.ndim and list(map(self.rows_of, row_counts)) == expected
 
     # Writing instructions.
 
     def emit(self, operation: str, arguments: tuple[Any, ...], shape: Sequence[int], over: Over) -> Ref:
-        # A weight first used under `no_grad` may be trained elsewhere, and "overwritten" keeps the old derivative.
+        # Two kinds keep their gradient under `no_grad`: a weight, whose instruction also serves its later uses, and
+        # "overwritten", which passes on the derivative that a tensor had before it was changed in place.
         frozen = self.is_frozen and operation not in ("array", "overwritten")
         self.program.append(Instruction(operation, arguments, tuple(shape), over, frozen))
         return Ref(len(self.program) - 1)

@@ -59,7 +59,7 @@ def bucket(lim: Limit, key: Array, n: int) -> int:
     if sparse or not is_threefry(key) or not jax.config.values["jax_threefry_partitionable"]:
         return n  # A longer draw need not start with the shorter one.
     size = 1 << (n - 1).bit_length()
-    # Tiles of padding are skipped, but an edge list is read whole.
+    # Padding is cheap in a dense graph, which skips those tiles. A subgraph's edge list is read whole, so it gets less.
     return min(max(size, 1024), lim.model.graph.size) if isinstance(lim.model, SubgraphModel) else max(size, SMALL)
 
 
@@ -93,10 +93,10 @@ def run_chunk(lim: Limit, key: Array, n: int, batches: np.ndarray) -> Chunk:
     if jax.device_count() > 1:
         program, recipe = jax.device_get((program, recipe))  # Host arrays are free to go to every device.
     on_one_cpu = jax.device_count() == 1 and jax.default_backend() == "cpu"
-    results = [
-        (_run_step_by_step if on_one_cpu and repeats[0] < _FEW_REPEATS else _run_batch)(program, recipe, repeats)
-        for repeats in batches
-    ]
+    results = []
+    for repeats in batches:
+        run = _run_step_by_step if on_one_cpu and repeats[0] < _FEW_REPEATS else _run_batch
+        results.append(run(program, recipe, repeats))
     if jax.process_count() > 1:
         results = multihost_utils.process_allgather(results, tiled=True)
     arrays = (np.concatenate([np.asarray(part)[:, :nodes] for part in parts]) for parts in zip(*results, strict=True))
@@ -113,7 +113,7 @@ class _Recipe(struct.PyTreeNode):
     """All that decides the graphs of n nodes, which are padded to `size`."""
 
     model: Model
-    seed: Any
+    key_data: Any
     n: np.uint32
     sparsity: float | Array | None
     size: int = struct.field(pytree_node=False)
@@ -121,13 +121,13 @@ class _Recipe(struct.PyTreeNode):
 
 
 def _recipe(lim: Limit, key: Array, n: int) -> _Recipe:
-    seed, sparsity = np.asarray(jax.random.key_data(key)), lim.model.sparsity_at(n)
-    return _Recipe(lim.model_for(n), seed, np.uint32(n), sparsity, bucket(lim, key, n), jax.random.key_impl(key))
+    key_data, sparsity = np.asarray(jax.random.key_data(key)), lim.model.sparsity_at(n)
+    return _Recipe(lim.model_for(n), key_data, np.uint32(n), sparsity, bucket(lim, key, n), jax.random.key_impl(key))
 
 
 @jax.jit
 def _draw(recipe: _Recipe, repeat: Array) -> Graph:
-    key = key_of(jax.random.wrap_key_data(recipe.seed, impl=recipe.key_impl), recipe.n, repeat)
+    key = key_of(jax.random.wrap_key_data(recipe.key_data, impl=recipe.key_impl), recipe.n, repeat)
     return recipe.model.draw(key, recipe.size, jnp.int32(recipe.n), recipe.sparsity)
 
 
@@ -147,14 +147,14 @@ def _run_batch(program: Program, recipe: _Recipe, repeats: Array) -> tuple[Array
         def one(repeat: Array) -> tuple[ArrayLike, ...]:
             return _run_on(program, _draw(recipe, repeat))
 
-        # A batch would push a CPU's tiles out of its cache, and keys of other kinds draw other numbers under vmap.
-        batched = jax.default_backend() != "cpu" and recipe.key_impl == "threefry2x32"
-        return jax.vmap(one)(repeats) if batched else lax.map(one, repeats)
+        # Under vmap, a CPU's tiles would outgrow its cache, and keys of other kinds would draw other numbers.
+        use_vmap = jax.default_backend() != "cpu" and recipe.key_impl == "threefry2x32"
+        return jax.vmap(one)(repeats) if use_vmap else lax.map(one, repeats)
 
     if jax.device_count() > 1:
-        mesh, seeds, whole = Mesh(np.array(jax.devices()), ("seeds",)), PartitionSpec("seeds"), PartitionSpec()
+        mesh, split, whole = Mesh(np.array(jax.devices()), ("seeds",)), PartitionSpec("seeds"), PartitionSpec()
         on_device = jax.shard_map(
-            on_device, mesh=mesh, in_specs=(whole, whole, seeds), out_specs=seeds, check_vma=False
+            on_device, mesh=mesh, in_specs=(whole, whole, split), out_specs=split, check_vma=False
         )
     return on_device(program, recipe, repeats)
 
@@ -179,6 +179,7 @@ def as_points(lim: Limit, sites: Any) -> Points:
 def limit_at(lim: Limit, sites: np.ndarray, *, block: int | None = None, quickly: bool = False) -> np.ndarray:
     """The limit at rows of shape (..., dim + noise), in blocks, so that few shapes are compiled."""
     flat = sites.reshape(-1, sites.shape[-1])
+    # Small blocks waste little padding. Many rows, or the rows of large graphs, take large blocks and so fewer calls.
     block = block or (1024 if len(flat) <= 65536 and sites.shape[-2] <= 4 * SMALL else 65536)
     padded = np.pad(flat, ((0, -len(flat) % block), (0, 0)), mode="edge").reshape(-1, block, flat.shape[1])
     values = [lim.at(as_points(lim, part), quickly=quickly) for part in padded]

@@ -62,6 +62,7 @@ class Prover:
             except Unsupported as cause:
                 self.obstacles.setdefault(name, f"it uses {cause}")
         known = self.supplied.get(name, Constants())
+        # The new lambda keeps JAX from reusing an earlier trace of the function.
         shape = jax.eval_shape(lambda *args: function(*args), *[np.zeros(np.shape(x.low)) for x in inputs]).shape
         gap = times(known.lipschitz, max(float(np.max(x.gap)) for x in inputs))
         out = Interval(*(np.broadcast_to(np.asarray(x, float), shape) for x in (known.low, known.high, gap)))
@@ -127,6 +128,7 @@ def kernel_facts(model: RandomGraphModel, domain: Interval, prover: Prover) -> K
 
         lows, highs, degrees = jax.lax.map(row, atoms, batch_size=64)
         return KernelFacts(float(lows.min()), float(highs.max()), math.inf, float(degrees.min()))
+    # Separable stands for the Gaussian kernel, and Jumps for the radius kernel.
     if "kernel" in prover.supplied or not (
         offers(kernel, Separable) or offers(kernel, Jumps) or offers(kernel, LaplaceKernel)
     ):
