@@ -58,11 +58,10 @@ class Recorder(TorchFunctionMode):
         tape, kwargs = self.tape, kwargs or {}
         if not tape.recording:
             return function(*args, **kwargs)
-        if function is Tensor.where:  # `x.where(condition, y)` is `torch.where(condition, x, y)`.
-            function, args = torch.where, (*args[1:2], args[0], *args[2:])
         is_property = function.__name__ == "__get__"
         spelled = (function.__self__ if is_property else function).__name__.strip("_")
-        name = _ALIASES.get(spelled, spelled)
+        # The method `where` orders its arguments unlike the function in OPERATIONS, so it is left to `decomposition`.
+        name = "Tensor.where" if function is Tensor.where else _ALIASES.get(spelled, spelled)
         if name in REWRITES:
             with self:  # PyTorch leaves this mode during the call, so enter it again to record the simpler functions.
                 return REWRITES[name](tape, *args, **kwargs)

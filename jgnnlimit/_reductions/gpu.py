@@ -44,6 +44,7 @@ def sums(edges: Any, messages: Array) -> Array:
 
 
 def scan_max(edges: Any, messages: Array, *, locate: bool) -> tuple[Array, Array]:
+    """As `Edges.scan_max`, for edges under which every target has a neighbour."""
     return _reduce(edges, messages, "locate" if locate else "max")
 
 

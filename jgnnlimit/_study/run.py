@@ -102,8 +102,9 @@ def convergence_study(
         raise ValueError('nodewise=False leaves nothing to measure without readout="mean" or "max"')
     base = Comparison(lim, None if readout is None else check_readout(readout), bool(nodewise))
     metrics = check_metrics(metrics)
-    theory = {"theory_slope": _theory_slope(lim, min(sizes), max(sizes))}
-    manifest = _manifest(base, key, refinements, _probes(lim.model, sizes, path))
+    probes = _probes(lim.model, sizes, path)
+    theory = {"theory_slope": _theory_slope(lim, sizes if len(sizes) > 1 else probes)}
+    manifest = _manifest(base, key, refinements, probes)
     manifest["facts"] |= theory
     with store.record(path, manifest) as record:
         check_same(lim, key, metrics, record.metrics)
@@ -244,7 +245,7 @@ def _summary(rows: np.ndarray) -> list[float]:
     return [float(f"{part.mean(dtype=float):.9g}") for part in np.array_split(rows.T.ravel(), min(rows.size, 32))]
 
 
-def _theory_slope(lim: Limit, small: int, large: int) -> float | None:
+def _theory_slope(lim: Limit, sizes: list[int]) -> float | None:
     """-1/2 for means, -1/d for maxima and the slower for both, where the paper or its Bernoulli analogue applies."""
     model = lim.model
     if isinstance(lim, LocalLimit):
@@ -257,8 +258,9 @@ def _theory_slope(lim: Limit, small: int, large: int) -> float | None:
             return None
         slope = max(-1 / model.distribution.intrinsic_dim, -0.5 if lim.program.uses("mean") else -1)
     if model.edges is not None:
+        small, large = min(sizes), max(sizes)
         if small == large:
             return None
-        # The rate is a power of the degree n α(n), whose own exponent is measured between the two sizes.
+        # The rate is a power of the degree n α(n), whose own exponent is measured across the sizes.
         slope *= 1 + np.log(model.sparsity_at(large) / model.sparsity_at(small)) / np.log(large / small)
     return float(slope)

@@ -126,7 +126,7 @@ def test_what_is_no_function_of_one_node_is_refused(function, message):
 
 
 def test_the_method_where_takes_its_condition_second():
-    assert_equal_with_gradients(Net(lambda x, _: x.where(x > 0, x.cos())))
+    assert_equal_with_gradients(Net(lambda x, _: x.where(x > 0, x.cos()) + x.where(condition=x < 1, other=2.0)))
 
 
 def test_an_embedding_never_trains_its_padding_and_has_no_rows_past_its_end():
