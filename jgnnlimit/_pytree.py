@@ -109,6 +109,8 @@ def as_pytree(function: Any, name: str) -> Any:
     """Return a callable that can cross `jax.jit`: plain functions are wrapped, also inside a pytree."""
     if not callable(function):
         raise TypeError(f"{name} must be a function or a callable module, got {type(function).__name__}")
+    if isinstance(function, type) and function.__module__.startswith("jgnnlimit."):
+        raise TypeError(f"{name} must be an instance, such as {function.__name__}(...), and not the class itself")
     if not any(map(callable, jax.tree.leaves(function))):
         return function
     return jax.tree.map(lambda leaf: Function(leaf) if callable(leaf) else leaf, function)

@@ -25,6 +25,7 @@ from jgnnlimit._limits.mismatch import check_edges_suit
 from jgnnlimit._limits.multiset import Multiset
 from jgnnlimit._limits.points import Points
 from jgnnlimit._limits.rules import MonteCarlo, Rule
+from jgnnlimit._limits.second_derivative import warning_of_second_derivative
 from jgnnlimit._limits.settling import check_settles, check_sums_cancel
 from jgnnlimit._limits.solution import Solution, solve
 from jgnnlimit._limits.support import may_be_unbounded, search_dim
@@ -134,7 +135,7 @@ class ModelLimit(Limit):
             for lim in (*self.short_of_edge(), self)
         ]
         grows = len(highest) > 1 and diagnosis.grows_at_edge(*highest)
-        return jnp.where(grows, jnp.nan, highest[-1])[0]
+        return warning_of_second_derivative(jnp.where(grows, jnp.nan, highest[-1])[0], self.traced_model)
 
     def pooled_cause(self, kind: Readout) -> int:
         return diagnosis.readout_cause(self, kind)
@@ -156,7 +157,7 @@ class ModelLimit(Limit):
     def _points(self, x: ArrayLike, noise: ArrayLike | None, needs_noise: bool) -> Points:
         if isinstance(self.model.kernel, BlockKernel) and _checks.is_concrete(x) and np.size(x):
             blocks, numbers = len(self.model.kernel.table), np.asarray(x)
-            if numbers.min() < 0 or numbers.max() >= blocks:
+            if not 0 <= numbers.min() <= numbers.max() < blocks:
                 raise ValueError(f"x must hold the numbers of blocks, from 0 to {blocks - 1}")
         return super()._points(x, noise, needs_noise)
 

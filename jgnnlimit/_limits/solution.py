@@ -13,6 +13,7 @@ from jgnnlimit._core.program import NOISE, Program, Step, Values, naming, with_r
 from jgnnlimit._limits.method import Below, Method, Query, Table
 from jgnnlimit._limits.points import Connectivity, Points, as_targets
 from jgnnlimit._limits.pointwise import Pointwise
+from jgnnlimit._limits.second_derivative import warning_of_second_derivative
 from jgnnlimit._models.models import RandomGraphModel
 
 
@@ -54,7 +55,8 @@ class Solution(struct.PyTreeNode):
         def aggregate(step: Step, values: Values) -> Array:
             own_sent = values[step.inputs[0]] if len(reads(step)) == len(step.inputs) else None
             query = self.query(step, targets(), [values[index] for index in step.inputs[1:]], own_sent)
-            return self.tables[step.output].answer(query, self.below(step, nesting_of[step.output], in_climb))
+            result = self.tables[step.output].answer(query, self.below(step, nesting_of[step.output], in_climb))
+            return self.result_of(step, result)
 
         known = {} if known is None else known
         known |= points.as_inputs() | self.pooled
@@ -68,6 +70,11 @@ class Solution(struct.PyTreeNode):
     def for_a_climb(self) -> "Solution":
         """The same solution, with derivatives only in the points, and with no `stop_gradient` of the user's."""
         return lax.stop_gradient(self.replace(program=self.program.with_true_slope))
+
+    def result_of(self, step: Step, values: Array) -> Array:
+        """An aggregation's values, as the layers above take them."""
+        is_supremum = step.operation.kind == "max" and not Connectivity(self.model, step.operation).is_pointwise
+        return warning_of_second_derivative(values, self.model) if is_supremum else values
 
     def query(self, step: Step, targets: Array, operands: Sequence[Array], own_sent: Array | None) -> Query:
         return Query(step.operation, Connectivity(self.model, step.operation), targets, tuple(operands), own_sent)
@@ -111,11 +118,11 @@ def solve(program: Program, model: RandomGraphModel, methods: Mapping[Kind, Meth
             table, at_sources = method.tabulate(sources, sent, query, below)
             if step.operation.is_pooling:
                 pooled = table.reduce(query._replace(targets=sources.latents[:1]), below.replace(nesting=nesting))
-                solution = solution.replace(pooled=solution.pooled | {step.output: pooled})
+                solution = solution.replace(pooled=solution.pooled | {step.output: solution.result_of(step, pooled)})
                 continue
         solution = solution.replace(tables=solution.tables | {step.output: table})
         if at_sources is not None:
-            known[kind][step.output] = at_sources
+            known[kind][step.output] = solution.result_of(step, at_sources)
     return solution
 
 

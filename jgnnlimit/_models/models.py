@@ -179,6 +179,8 @@ class RandomGraphModel(Model):
     ) -> None:
         if edges is not None and not isinstance(edges, Bernoulli):
             raise TypeError(f"edges must be None or Bernoulli(...), got {edges!r}")
+        if isinstance(kernel, Distribution):
+            raise TypeError("the kernel comes first, as in RandomGraphModel(GaussianKernel(), Uniform(2))")
         self.distribution = as_distribution(distribution)
         self.noise = None if noise is None else as_distribution(noise)
         self.kernel = as_kernel(kernel, lambda: self.distribution.sample(jax.random.key(0), 64))

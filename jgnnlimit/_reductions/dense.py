@@ -1,11 +1,14 @@
 """Edges of a stored matrix, which is read a few rows at a time and never copied."""
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
 from jax.sharding import Mesh
 
 from jgnnlimit._pytree import PyTree
@@ -97,22 +100,10 @@ class DenseEdges(Edges):
             return _product(self.weights, messages)
         if not is_plain or len(self.weights) <= max(self.tile_shape()[0], _BLOCK):
             return self._tiled_sums(self.targets, messages)
-        # The sums are bilinear, so their derivative is one term in the weights plus one in the messages.
-        fixed, constants = lax.stop_gradient((self, messages))
-        in_weights = jnp.where(self.sources[:, None] == self.sources, 0, self.weights) @ constants
-        in_messages = fixed._tiled_sums(fixed.targets, messages)
-        return with_derivative_of(fixed._sums_less_loops(constants), in_weights + in_messages)
+        return _sums_less_loops(self.weights, messages)
 
     def _tiled_sums(self, targets: PyTree, messages: Array) -> Array:
         return self._on_rows(lambda weights, presence: _product(weights * presence, messages), targets)
-
-    def _sums_less_loops(self, messages: Array) -> Array:
-        """One product with the whole matrix, less the diagonal's part. Rows in which that loses digits are redone."""
-        loops, lower_bound = _near_diagonal(self.weights, jnp.abs(messages))
-        sums = _product(self.weights, messages) - loops * messages
-        safe = (jnp.abs(loops * messages) <= _DOMINANCE * jnp.maximum(jnp.abs(sums), lower_bound)).all(1)
-        height, _ = self.tile_shape()
-        return repair(sums, ~safe, lambda rows: self._tiled_sums(take(self.targets, rows), messages), height)
 
     def mean(self, messages: Array) -> Array:
         if self.presence is None:
@@ -144,6 +135,30 @@ class DenseEdges(Edges):
     def _on_rows(self, function: Callable[[Array, Array], Array], targets: PyTree) -> Array:
         tile = jax.checkpoint(lambda targets: function(*self._rows(targets)))
         return map_tiles(tile, targets, self.tile_shape()[0], self.mesh)
+
+
+@jax.custom_jvp
+def _sums_less_loops(weights: Array, messages: Array) -> Array:
+    """One product with the whole matrix, less the diagonal's part. Rows in which that loses digits are redone."""
+    edges = DenseEdges(weights, None, skip_self=True)
+    loops, nearby = _near_diagonal(weights, jnp.abs(messages))
+    sums = _product(weights, messages) - loops * messages
+    safe = (jnp.abs(loops * messages) <= _DOMINANCE * jnp.maximum(jnp.abs(sums), nearby)).all(1)
+    height, _ = edges.tile_shape()
+    return repair(sums, ~safe, lambda rows: edges._tiled_sums(take(edges.targets, rows), messages), height)
+
+
+@functools.partial(_sums_less_loops.defjvp, symbolic_zeros=True)
+def _sums_less_loops_jvp(values: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
+    """The derivative in the weights is cheapest as one product, and that in the messages tile by tile."""
+    (weights, messages), (in_weights, in_messages) = values, tangents
+    edges, sums = DenseEdges(weights, None, skip_self=True), _sums_less_loops(weights, messages)
+    terms = []
+    if not isinstance(in_weights, SymbolicZero):
+        terms.append(jnp.where(jnp.eye(len(weights), dtype=bool), 0, in_weights) @ messages)
+    if not isinstance(in_messages, SymbolicZero):
+        terms.append(jax.jvp(functools.partial(edges._tiled_sums, edges.targets), (messages,), (in_messages,))[1])
+    return sums, sum(terms, jnp.zeros_like(sums))
 
 
 def _product(weights: Array, messages: Array) -> Array:

@@ -137,8 +137,23 @@ def test_a_node_or_block_that_does_not_exist_is_nan_under_jit():
     nodes = jg.limit(CONV, jg.SubgraphModel(1 - np.eye(2)), column(7, 9))
     for lim, last in (blocks, 0.3), (nodes, 7):
         np.testing.assert_allclose(jax.jit(lambda x, lim=lim: lim(x))(column(-1, 1, 2)), column(np.nan, last, np.nan))
+        with pytest.raises(ValueError, match="from 0 to 1"):
+            lim(column(np.nan))
 
 
 def test_a_table_is_no_sampler():
     with pytest.raises(TypeError, match="use Discrete"):
         jg.RandomGraphModel(jg.GaussianKernel(), pytest.importorskip("pandas").DataFrame(Z))
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: jg.RandomGraphModel(jg.Uniform(2), jg.GaussianKernel()), "the kernel comes first"),
+        (lambda: jg.RandomGraphModel(jg.GaussianKernel, jg.Uniform(2)), r"an instance, such as GaussianKernel\("),
+        (lambda: jg.MPGNN([jg.Conv]), r"an instance, such as Conv\("),
+    ],
+)
+def test_swapped_arguments_and_classes_are_named(make, cause):
+    with pytest.raises(TypeError, match=cause):
+        make()

@@ -1,5 +1,7 @@
 """Derivatives of the limit and the MAE, and their behaviour under jit and vmap."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -122,3 +124,17 @@ def test_the_gradient_in_a_built_limit_is_the_true_one(kinds):
     above, below = (coarse(*rebuild(flat + step * direction))(x).sum() for step in (1e-7, -1e-7))
     slope = ravel_pytree((found.net, found.model, found.signal))[0] @ direction
     np.testing.assert_allclose(slope, (above - below) / 2e-7, rtol=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("readout", [False, True])
+def test_a_second_derivative_of_a_supremum_warns_and_one_of_a_mean_is_right(readout):
+    def value(layer, a):
+        lim = jg.limit(layer(lambda z: z + a), gaussian_model(1), identity, resolution=-4)
+        return (lim.readout("mean") if readout else lim(np.array([0.1])))[0] ** 2
+
+    with warnings.catch_warnings(action="error"):
+        jax.eval_shape(jax.grad(Partial(value, jg.MaxConv)), 1.0)
+        np.testing.assert_allclose(jax.jit(jax.hessian(Partial(value, jg.NormalizedConv)))(1.0), 2)
+    with pytest.warns(UserWarning, match="holds its maximiser fixed"):
+        jax.eval_shape(jax.hessian(Partial(value, jg.MaxConv)), 1.0)

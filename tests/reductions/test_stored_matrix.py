@@ -83,3 +83,23 @@ def test_the_maximum_of_a_stored_matrix():
     np.testing.assert_array_equal(out, offers.max(1))
     won = offers == offers.max(1, keepdims=True)
     np.testing.assert_allclose(pullback(jnp.ones_like(out))[0], (w[:, :, None] * won).sum(0), atol=1e-12)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layer", [jg.Conv, jg.NormalizedConv, jg.MaxConv])
+def test_second_derivatives_mix_the_weights_and_the_messages(layer):
+    n, rng = 600, np.random.default_rng(0)  # More than one tile.
+    w, dw, z, dz = *rng.uniform(0.2, 0.6, (2, n, n)), *rng.normal(size=(2, n, 2))
+
+    def ours(t):
+        return jnp.sin(layer(identity)(jg.DenseGraph(w + t * dw), z + t * dz)).sum()
+
+    def plain(t):
+        weights, messages = (w + t * dw) * (1 - np.eye(n)), z + t * dz
+        if layer is jg.MaxConv:
+            products = weights[..., None] * messages
+            return jnp.sin(jnp.take_along_axis(products, products.argmax(1, keepdims=True), 1)).sum()
+        return jnp.sin(weights @ messages / (n - 1 if layer is jg.Conv else weights.sum(1, keepdims=True))).sum()
+
+    for second in (lambda f: jax.grad(jax.grad(f))), (lambda f: jax.jacfwd(jax.grad(f))):
+        np.testing.assert_allclose(jax.jit(second(ours))(0.1), jax.jit(second(plain))(0.1), rtol=1e-9)
