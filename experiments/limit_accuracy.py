@@ -41,7 +41,6 @@ RANDOM = [
     ("max max", "Cauchy", 2, jnp.tanh),
     ("max max", "Laplace 0.5", 3, jnp.tanh),
     ("max max", "Gaussian 1", 10, jnp.tanh),
-    ("max max max", "Gaussian 1", 10, jnp.tanh),
 ]
 
 
