@@ -261,7 +261,7 @@ def as_distribution(distribution: Any) -> Distribution:
     """A built-in distribution, a function `(key, n) -> (n, dim)`, or an object with such a `sample` method."""
     if isinstance(distribution, Distribution):
         return distribution
-    is_data = hasattr(distribution, "faces") or hasattr(distribution, "to_numpy")  # Their `sample` takes no key.
+    is_data = type(distribution).__module__.startswith(("pandas", "trimesh"))  # Their `sample` takes no key.
     if not (callable(distribution) or (hasattr(distribution, "sample") and not is_data)):
         raise TypeError(
             f"distribution must be a built-in one or a function (key, n), got {type(distribution).__name__}; "

@@ -157,3 +157,13 @@ def test_a_table_is_no_sampler():
 def test_swapped_arguments_and_classes_are_named(make, cause):
     with pytest.raises(TypeError, match=cause):
         make()
+
+
+def test_a_users_sampler_may_have_faces():
+    class OnMesh:
+        faces = ((0, 1, 2),)
+
+        def sample(self, key, n):
+            return jnp.full((n, 2), 0.25)
+
+    np.testing.assert_array_equal(jg.RandomGraphModel(jg.GaussianKernel(), OnMesh()).sample(KEY, 3).latents, 0.25)
