@@ -22,7 +22,8 @@ def in_blocks(function: Callable[..., Array], rows: PyTree, *rest: PyTree) -> Ar
     arrays = jax.tree.leaves(rows)
     count = len(arrays[0]) if arrays else 0
     needs_cutting = 0 < count <= _MOST_ROWS and count not in (BLOCK, PADDED_GRAPH)
-    if not (needs_cutting and all(_can_cut(array, count) for array in arrays) and _checks.is_concrete(rest)):
+    can_cut = (len(array) == count and _is_on_host(array) for array in arrays)
+    if not (needs_cutting and all(can_cut) and _checks.is_concrete(rest)):
         return function(rows, *rest)
     rows = jax.tree.map(lambda array: _padded(np.asarray(array)), rows)
     with jax.core.eval_context():
@@ -31,10 +32,10 @@ def in_blocks(function: Callable[..., Array], rows: PyTree, *rest: PyTree) -> Ar
         return jax.device_put(np.concatenate(results)[:count])
 
 
-def _can_cut(array: Array | np.ndarray, count: int) -> bool:
-    """Whether the array has `count` rows that NumPy can read without a transfer."""
-    if len(array) != count or isinstance(array, np.ndarray):
-        return len(array) == count
+def _is_on_host(array: Array | np.ndarray) -> bool:
+    """Whether NumPy can read the array without a transfer."""
+    if isinstance(array, np.ndarray):
+        return True
     if not _checks.is_concrete(array) or jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
         return False
     return [device.platform for device in array.devices()] == ["cpu"]
