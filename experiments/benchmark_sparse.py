@@ -35,9 +35,9 @@ def show(times):
     return f"{times[0]:.3g} s ({times[1]:.3g} s of processor)"
 
 
-def blocks(sparse):
+def blocks():
     """Two communities, with a mean degree of 30 at any size."""
-    return jg.block_model([[1, 0.5], [0.5, 1]], edges=jg.Bernoulli(lambda n: DEGREE / 0.75 / n, sparse=sparse))
+    return jg.block_model([[1, 0.5], [0.5, 1]], edges=jg.Bernoulli(lambda n: DEGREE / 0.75 / n))
 
 
 def two_layers():
@@ -46,17 +46,16 @@ def two_layers():
 
 
 def scaling():
-    net = two_layers()
+    net, model = two_layers(), blocks()
+    run = jax.jit(lambda key, z: net(model.sample(key, len(z)), z))
     for n in 3_000, 30_000, 300_000:
         z = jax.random.normal(KEY, (n, WIDTH))
-        for sparse in (True, False) if n <= 30_000 else (True,):
-            run = jax.jit(lambda key, z, model=blocks(sparse): net(model.sample(key, len(z)), z))  # noqa: B008
-            (times,) = seconds(lambda run=run, z=z: run(KEY, z), rounds=1 if n > 3000 else 3)
-            print(f"draw and two layers, n = {n:,}, sparse={sparse}: {show(times)}")
+        (times,) = seconds(lambda z=z: run(KEY, z), rounds=1 if n > 3000 else 3)
+        print(f"draw and two layers, n = {n:,}: {show(times)}")
 
 
 def million(n=10**6):
-    model, net, z = blocks(True), two_layers(), jax.random.normal(KEY, (n, WIDTH))
+    model, net, z = blocks(), two_layers(), jax.random.normal(KEY, (n, WIDTH))
     (draw,) = seconds(lambda: model.sample(KEY, n), rounds=1)
     graph = model.sample(KEY, n)
     (forward,) = seconds(lambda: net(graph, z), rounds=1)
@@ -96,14 +95,12 @@ def subgraphs():
         pairs = np.random.default_rng(0).integers(n, size=(2, 5 * n))
         options = {"size": n, "duplicates": "max", "self_loops": "drop", "directed": "symmetrize"}
         model = jg.SubgraphModel(jg.as_graph(edge_index=pairs, **options))
-        words = jax.jit(lambda key, n=n: jax.random.bits(key, (2, n), "uint32"))
-        ours, plain, floor = seconds(
+        ours, plain = seconds(
             lambda model=model: [model.sample(key, 1000) for key in keys],
             lambda model=model: [sort_and_scan(model.graph, key) for key in keys],
-            lambda words=words: [words(key) for key in keys],
             rounds=2,
         )
-        print(f"ten subgraphs of 1000 from {n:,} nodes: {show(ours)}, plain {show(plain)}, random words {show(floor)}")
+        print(f"ten subgraphs of 1000 from {n:,} nodes: {show(ours)}, plain {show(plain)}")
 
 
 def saving():

@@ -115,14 +115,16 @@ def compare(name, data, rng):
     table, costs = sampler.agreements(grid, grid, 20, rng), np.array([[sampler.cost(a, b) for b in grid] for a in grid])
     print(f"{name}: {data.num_nodes} nodes, {data.num_edges} edges, degrees up to {most}")
     for agreement in 0.9, 0.95, 0.99:
-        found = jg.required_fanout(net, data, data.x, jax.random.key(rng.integers(2**31)), agreement=agreement)
+        key = jax.random.key(rng.integers(2**31))
+        found = jg.required_fanout(net, data, data.x, key, agreement=agreement, loader="dgl")
+        for_pyg = jg.required_fanout(net, data, data.x, key, agreement=agreement, loader="pyg").fanouts
         reached = sampler.agreements(found.fanouts[:1], found.fanouts[1:], 200, rng).item()
         best = np.unravel_index(np.where(table >= agreement, costs, np.inf).argmin(), costs.shape)
-        pyg = [sampler.agreement_on_one_subgraph(found.fanouts, size, 20, rng) for size in (16, 1024)]
+        pyg = [sampler.agreement_on_one_subgraph(for_pyg, size, 20, rng) for size in (16, 1024)]
         print(
             f"  {agreement}: {found.fanouts} give {found.agreement:.4f}, and {reached:.4f} in NumPy; {found.edges:.0f} "
             f"edges, {sampler.cost(*found.fanouts) / costs[best]:.2f} times the grid's {grid[list(best)].tolist()}; on "
-            f"one subgraph {pyg[0]:.4f} in batches of 16, and {pyg[1]:.4f} in batches of 1024"
+            f"one subgraph {for_pyg} give {pyg[0]:.4f} in batches of 16, and {pyg[1]:.4f} in batches of 1024"
         )
 
 

@@ -194,52 +194,73 @@ def path_error(shape, t, size, lim, n):
 
 
 def draw_case(shape, rng):
-    """A limit, the arguments at which to try it, its true values there, their accuracy, and the numbers drawn."""
+    """The arguments at which to try a limit, its true values there, their accuracy, and the numbers drawn."""
     t = rng.uniform(0.05, 0.95, 3).astype("float32").astype(float)
     size = float(np.float32(rng.choice([-1, 1]) * 10 ** rng.uniform(-6, 3)))
     x = rng.random((4, shape.dim), "float32")
     truth = np.array([true_limit(shape, t, size, point) for point in x.astype(float)])
-    return build(shape, t, size), (x,), truth, 0.0, (t, size)
+    return (x,), truth, 0.0, (t, size)
 
 
-def trial(shape, rng, nodes=0):
-    """One set-up: the true error at four points, its estimate, whether a warning came, and the error of the paths."""
+@functools.cache
+def under_jit(builder, shape):
+    """Build the limit from traced numbers, and return its values and its error."""
+
+    @jax.jit
+    def answer(numbers, arguments):
+        lim = builder(shape, *numbers)
+        return lim(*arguments), lim.error(*arguments)
+
+    return answer
+
+
+def trial(shape, rng, nodes=0, jit=False):
+    """One set-up: the true error at four points, its estimate, and the error of the paths."""
     is_product = isinstance(shape, Shape)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        lim, arguments, truth, accuracy, numbers = (draw_case if is_product else hunt_stacks.draw_case)(shape, rng)
-        values, estimate = np.asarray(lim(*arguments))[:, 0], float(lim.error(*arguments))
+    builder = build if is_product else hunt_stacks.build
+    arguments, truth, accuracy, numbers = (draw_case if is_product else hunt_stacks.draw_case)(shape, rng)
+    with warnings.catch_warnings(action="ignore"):  # Only an infinite error counts.
+        lim = builder(shape, *numbers)
+        values, estimate = (
+            under_jit(builder, shape)(numbers, arguments) if jit else (lim(*arguments), lim.error(*arguments))
+        )
+    values = np.asarray(values)[:, 0]
     return {
         "error": max(float(np.abs(values - truth).max()) - accuracy, 0),
-        "estimate": estimate,
+        "estimate": float(estimate),
         "rounding": max(4 * np.finfo(values.dtype).eps * np.abs(truth).max(), accuracy),
-        "warned": any(issubclass(warning.category, UserWarning) for warning in caught),
         "paths": path_error(shape, *numbers, lim, nodes) if nodes and is_product else 0.0,
         "numbers": numbers,
     }
 
 
-def main(shapes: int = 52, draws: int = 10, seed: int = 0):
-    """Try `draws` set-ups of each of `shapes`, half of them smooth. Print each failure, then the counts."""
+def main(shapes: int = 52, draws: int = 10, seed: int = 0, jit: bool = False, only: tuple[int, ...] = ()):
+    """Try `draws` set-ups of each of `shapes`, half of them smooth. Print each failure, then the counts.
+
+    With `jit`, each limit is built inside `jax.jit`. `only` picks shapes by their number.
+    """
     counts = collections.Counter()
-    for index in range(shapes):
+    for index in only or range(shapes):
         rng = np.random.default_rng([seed, index])
         shape = (draw_shape if index % 4 < 2 else hunt_stacks.draw_shape)(rng, smooth=index % 2 == 0)
         for draw in range(draws):
-            found = trial(shape, rng, nodes=0 if draw else 4500 if getattr(shape, "kernel", "") == "gaussian" else 200)
+            nodes = 0 if draw or jit else 4500 if getattr(shape, "kernel", "") == "gaussian" else 200
+            found = trial(shape, rng, nodes, jit)
+            is_infinite = found["estimate"] == np.inf
             too_large = 10 * max(found["error"], found["rounding"]) < found["estimate"] < np.inf
             faults = {
-                "silently wrong": not found["warned"] and not found["error"] <= 3 * found["estimate"],
+                "silently wrong": not is_infinite and not found["error"] <= 3 * found["estimate"],
                 "wrong on a graph": not found["paths"] < 1e-4,
-                "smooth, and warned": shape.smooth and found["warned"],
+                "smooth, with an infinite error": shape.smooth and is_infinite,
                 "smooth, with an estimate over 10 times too large": shape.smooth and too_large,
             }
-            kinds = ["set-ups", *["smooth"] * shape.smooth, *["warned"] * found["warned"]]
+            kinds = ["set-ups", *["smooth"] * shape.smooth, *["infinite error"] * is_infinite]
             counts.update([*kinds, *(name for name in faults if faults[name])])
             if any(faults.values()):
                 print(index, *(name for name in faults if faults[name]), shape, found, flush=True)
         if index % 8 == 7:
             print("so far:", dict(counts), flush=True)
+            under_jit.cache_clear()
             jax.clear_caches()
     print(dict(counts))
 

@@ -161,7 +161,7 @@ def _maxima(stack, profile, offers):
 
 
 def draw_case(stack, rng):
-    """A limit, the arguments at which to try it, its true values there, their accuracy, and the numbers drawn."""
+    """The arguments at which to try a limit, its true values there, their accuracy, and the numbers drawn."""
     t = (np.round(rng.uniform(0.05, 0.95) / STEP) + 0.5) * STEP  # A step lies midway between two lattice points.
     numbers = float(t), float(np.float32(10 ** rng.uniform(-1.5, 0))), float(np.float32(10 ** rng.uniform(0.7, 1.7)))
     numbers = (numbers[0], min(numbers[1], 10 / numbers[2]), numbers[2])
@@ -170,4 +170,4 @@ def draw_case(stack, rng):
     x = np.column_stack([y[index], rng.uniform(0.3, 0.7, (4, stack.dim - 1))]).astype("float32")
     truth = true_limit(stack, *numbers)[index]
     arguments = (x,) if stack.noise is None else (x, np.zeros((4, 1), "float32"))
-    return build(stack, *numbers), arguments, truth, ACCURACY * np.abs(np.nan_to_num(truth, posinf=0)).max(), numbers
+    return arguments, truth, ACCURACY * np.abs(np.nan_to_num(truth, posinf=0)).max(), numbers

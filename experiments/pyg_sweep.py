@@ -1,4 +1,4 @@
-"""Convert every layer and ready model of PyTorch Geometric, and compare the result with PyG in float64.
+"""Convert every layer and ready model of PyTorch Geometric, and compare values and gradients with PyG's in float64.
 
 Each class is built with small widths and random weights. It is called in the first of a few ways that runs, and
 compared on a directed graph with loops and an isolated node, and on an undirected one. `--limits` measures how
@@ -138,11 +138,36 @@ def tensors(x: np.ndarray, pos: np.ndarray, edges: np.ndarray) -> dict[str, Tens
     return {name: torch.tensor(array) for name, array in arrays.items()}
 
 
-def in_pyg(module: nn.Module, inputs: list[str], data: dict[str, Tensor]) -> np.ndarray:
+def called(module: nn.Module, inputs: list[str], data: dict[str, Tensor]) -> Tensor:
     by_name = set(inputs[1:]) <= inspect.signature(module.forward).parameters.keys()
     positional = inputs[:1] if by_name else inputs
+    return module(*map(data.get, positional), **{name: data[name] for name in inputs[len(positional) :]})
+
+
+def in_pyg(module: nn.Module, inputs: list[str], data: dict[str, Tensor]) -> np.ndarray:
     with torch.no_grad():
-        return module(*map(data.get, positional), **{name: data[name] for name in inputs[len(positional) :]}).numpy()
+        return called(module, inputs, data).numpy()
+
+
+def gradients_in_pyg(module: nn.Module, inputs: list[str], data: dict[str, Tensor]) -> dict[str, Any]:
+    """The gradients of the sum of the outputs' sines, in the features and in each parameter."""
+    leaves = {"x": data["x"].requires_grad_(), **dict(module.named_parameters())}
+    module.zero_grad()
+    loss = called(module, inputs, data | {"x": data["x"].clone()}).sin().sum()
+    if loss.requires_grad:  # LabelPropagation runs under no_grad.
+        loss.backward()
+    return {name: 0 if leaf.grad is None else leaf.grad.numpy() for name, leaf in leaves.items()}
+
+
+def with_gradients(net: Any, graph: Any, x: np.ndarray, rows: int) -> tuple[Any, dict[str, Any]]:
+    """Our outputs, and the same gradients. `rows` is the number of PyG's outputs, which is 1 after pooling."""
+
+    def loss(net: Any, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        out = net(graph, x)
+        return jax.numpy.sin(out[:rows]).sum(), out
+
+    (of_net, of_x), out = jax.jit(jax.grad(loss, (0, 1), has_aux=True, allow_int=True))(net, x)
+    return out, {"x": of_x, **{name: weight[...] for name, weight in of_net.weights.items()}}
 
 
 def converted(module: nn.Module, inputs: list[str], width: int) -> jg.MPGNN:
@@ -177,9 +202,15 @@ def verdict(kind: type, rng: np.random.Generator) -> tuple[str, str]:
     except ValueError as error:
         return "refused", f"({', '.join(inputs)}) {error}"
     options: dict[str, Any] = {"size": NODES, "latents": pos, "self_loops": "keep", "directed": "keep"}
-    outputs = [net(jg.as_graph(edge_index=edges, **options), x) for edges in graphs]
-    gap = max(np.abs(out - right).max() for out, right in zip(outputs, expected, strict=True))
-    return "equal" if gap <= 1e-9 else "WRONG", f"({', '.join(inputs)}) {gap:.0e}"
+    gaps, gradient_gaps = [], []
+    for edges, right in zip(graphs, expected, strict=True):
+        out, ours = with_gradients(net, jg.as_graph(edge_index=edges, **options), x, len(right))
+        gaps.append(np.abs(out - right).max())
+        theirs = gradients_in_pyg(module, inputs, tensors(x, pos, edges))
+        gradient_gaps += [np.abs(ours.get(name, 0) - theirs[name]).max() for name in theirs]
+    gap, gradient_gap = np.max(gaps), np.max(gradient_gaps)
+    outcome = "equal" if gap <= 1e-9 and gradient_gap <= 1e-9 else "WRONG"
+    return outcome, f"({', '.join(inputs)}) {gap:.0e}, gradients {gradient_gap:.0e}"
 
 
 def sweep(seed: int, only: tuple[str, ...]) -> None:

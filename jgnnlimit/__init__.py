@@ -6,6 +6,9 @@ that the network converges to, `mae` its largest error on one graph, and `conver
 
 from jgnnlimit import theory
 from jgnnlimit._core.neighborhood import Neighborhood
+from jgnnlimit._distributions.distributions import Box, Density, Discrete, PushForward, Sphere, Uniform
+from jgnnlimit._distributions.mixtures import Mixture, Normal
+from jgnnlimit._distributions.surface import Surface
 from jgnnlimit._graphs.as_graph import as_graph
 from jgnnlimit._graphs.graphs import DenseGraph, LatentGraph
 from jgnnlimit._graphs.kernels import GaussianKernel, LaplaceKernel, RadiusKernel
@@ -24,26 +27,23 @@ from jgnnlimit._layers.layers import (
 from jgnnlimit._layers.modules import MLP, GATScore, GATv2Score
 from jgnnlimit._layers.network import MPGNN, Layer
 from jgnnlimit._layers.wrappers import Join, Update, View
-from jgnnlimit._limits.api import agreement, limit, mae, pooled_error
-from jgnnlimit._limits.base import Limit
-from jgnnlimit._limits.counterpart import counterpart
-from jgnnlimit._limits.isomorphism import check_equivariance, push_forward
+from jgnnlimit._limits.distances import agreement, mae, pooled_error
+from jgnnlimit._limits.limit import Limit, limit
 from jgnnlimit._limits.local_limit import local_limit
-from jgnnlimit._limits.rules import GaussLegendre, MonteCarlo, Quadrature, Sobol
-from jgnnlimit._models.distributions import Box, Density, Discrete, PushForward, Sphere, Uniform
-from jgnnlimit._models.mixtures import Mixture, Normal
+from jgnnlimit._limits.means.rules import GaussLegendre, MonteCarlo, Quadrature, Sobol
 from jgnnlimit._models.models import Bernoulli, RandomGraphModel, block_model
 from jgnnlimit._models.neighbor_sampling import NeighborSampling
 from jgnnlimit._models.point_clouds import point_cloud
 from jgnnlimit._models.subgraphs import SubgraphModel
-from jgnnlimit._models.surface import Surface
 from jgnnlimit._pyg.convert import from_pyg
+from jgnnlimit._sizing.fanouts import required_fanout
 from jgnnlimit._study.plot_limit import plot_limit
 from jgnnlimit._study.result import Study, plot_studies
 from jgnnlimit._study.run import convergence_study, load_study
+from jgnnlimit._theory.counterpart import counterpart
+from jgnnlimit._theory.isomorphism import check_equivariance, push_forward
 from jgnnlimit._training.loop import NonFiniteLoss, train
 from jgnnlimit._training.weights import load_weights, save_weights
-from jgnnlimit.theory._size_search.fanouts import required_fanout
 
 __version__ = "0.3.0"
 __all__ = [

@@ -1,7 +1,6 @@
 """Checks on arguments that several modules share."""
 
 import operator
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -56,19 +55,23 @@ def one_key(key: Array) -> Array:
     return jax.random.wrap_key_data(data, impl=jax.random.key_impl(key))
 
 
-def _plain(values: Any) -> Any:
-    """A scipy.sparse matrix, a pandas table or a torch tensor as a NumPy array."""
+def plain(values: Any) -> Any:
+    """A scipy.sparse matrix, a pandas table or a torch tensor as a NumPy array. A masked entry becomes NaN."""
     if scipy.sparse.issparse(values):
         return values.toarray()  # type: ignore[attr-defined]
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        return np.ma.filled(values.astype(object), np.nan)
     if hasattr(values, "detach"):
-        return values.detach().cpu().to_dense().numpy()
-    return values.to_numpy(float) if hasattr(values, "to_numpy") else values
+        tensor = values.detach().cpu().to_dense()
+        is_short_float = tensor.is_floating_point() and tensor.element_size() < 4  # NumPy has no bfloat16.
+        return (tensor.float() if is_short_float else tensor).numpy()
+    return values.to_numpy() if hasattr(values, "to_numpy") else values
 
 
 def floating(values: Any) -> Array:
     """Return an array of at least single precision: integers would overflow and half precision would stall a sum."""
-    values = _plain(values)
-    if isinstance(values, np.ndarray) and values.dtype.kind in "iu":
+    values = plain(values)
+    if isinstance(values, np.ndarray) and values.dtype.kind in "iuO":
         values = values.astype(float)  # Without x64, JAX would first wrap large integers around to 32 bits.
     array = jnp.asarray(values)
     if jnp.iscomplexobj(array):
@@ -88,16 +91,21 @@ def matrix(values: Any, name: str, shape: str) -> Array:
 
 
 def resolvable(values: Any, name: str, scale: float = np.inf) -> None:
-    """Warn if float32 would blur rows of numbers, next to their spread or to the `scale` on which they matter."""
+    """Refuse rows of numbers that float32 would blur, next to their spread or to the `scale` on which they matter."""
     if isinstance(values, jax.Array) or not is_concrete(values) or jax.config.values["jax_enable_x64"]:
         return
-    exact = np.asarray(_plain(values), float)
-    lost, spread = np.abs(exact - exact.astype("float32")).max(0), np.ptp(exact, 0)
-    if (blurred := (spread > 0) & (lost > np.minimum(1e-3 * spread, 1e-3 * scale))).any():
-        warnings.warn(
+    exact = np.asarray(plain(values), float)
+    rounded = exact.astype("float32")
+    lost, spread = np.abs(exact - rounded).max(0), np.ptp(exact, 0)
+    varies = spread > 1e-12 * np.abs(exact).max(0)  # A smaller spread is the rounding of a constant in float64.
+    blurred = varies & (lost > 1e-3 * np.minimum(spread, scale))
+    for column in np.flatnonzero(lost >= 1):  # Whole numbers may be IDs, of which no two may become equal.
+        if (exact[:, column] % 1 == 0).all():
+            blurred[column] |= len(np.unique(rounded[:, column])) < len(np.unique(exact[:, column]))
+    if blurred.any():
+        raise ValueError(
             f"float32 rounds {name} by up to {lost[blurred].max():.3g}, which blurs their differences; subtract their "
-            "mean, or set JAX_ENABLE_X64=1 for float64",
-            stacklevel=4,
+            "mean, or set JAX_ENABLE_X64=1 for float64. If those differences do not matter, cast them to float32"
         )
 
 
@@ -110,20 +118,28 @@ def masses(values: Any, count: int, name: str) -> Array:
         raise ValueError(f"{name} must be finite, non-negative and not all zero")
     scaled = array / array.sum()
     if is_concrete(values) and not isinstance(values, jax.Array):  # A mass that underflows still counts in a maximum.
-        return jnp.where(np.asarray(_plain(values)) > 0, jnp.maximum(scaled, jnp.finfo(scaled.dtype).tiny ** 0.5), 0)
+        return jnp.where(np.asarray(plain(values)) > 0, jnp.maximum(scaled, jnp.finfo(scaled.dtype).tiny ** 0.5), 0)
     return scaled
 
 
+def _is_in_range(values: Any) -> Any:
+    return (values.min() >= -1e-5 * abs(values.max())) & (values.max() <= 1 + 1e-5)
+
+
+def are_weights(values: Any) -> Any:
+    """Whether a square matrix is symmetric with entries in [0, 1], up to rounding."""
+    gap = abs(values - values.T)
+    return _is_in_range(values) & ((gap <= 1e-5) & (gap <= 1e-3 * values + 1e-6 * values.max())).all()
+
+
 def weights(values: Any, name: str) -> None:
-    """Check that a concrete square matrix is symmetric with entries in [0, 1], up to rounding."""
-    if not is_concrete(values):
+    if not is_concrete(values) or are_weights(array := np.asarray(values)):
         return
-    array = np.asarray(values)
-    if not (array.min() >= -1e-5 * max(array.max(), 0) and array.max() <= 1 + 1e-5):
+    if not _is_in_range(array):
         raise ValueError(f"{name} must lie in [0, 1], got values from {array.min():.4g} to {array.max():.4g}")
-    gap = np.abs(array - array.T)
-    if (gap > np.minimum(1e-5, 1e-3 * array + 1e-6 * array.max())).any():
-        raise ValueError(f"{name} must be symmetric, but W(x, y) and W(y, x) differ by up to {gap.max():.3g}")
+    raise ValueError(
+        f"{name} must be symmetric, but W(x, y) and W(y, x) differ by up to {abs(array - array.T).max():.3g}"
+    )
 
 
 def on_rows(function: Callable[..., Any], rows: Array, name: str, *more: Array) -> Array:

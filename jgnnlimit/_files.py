@@ -1,21 +1,21 @@
 """Files, written so that an interruption, or a second writer, loses nothing."""
 
 import contextlib
+import errno
 import glob
 import os
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import filelock
 import jax
 
-_LARGEST_TEXT = 1 << 30
+LEASE_SECONDS = 20.0
 
 
 def read_text(path: Path) -> str:
-    if path.stat().st_size > _LARGEST_TEXT:
-        raise ValueError(f"{path} is larger than 1 GB, which no study writes")
     try:
         return path.read_text("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -37,23 +37,28 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 
 @contextlib.contextmanager
-def sole_writer(*paths: Path) -> Iterator[None]:
-    """Refuse other writers of these files of one folder, and clear what a killed writer left half written.
-
-    The lock is a hidden file beside the first path. The system releases it when its process ends, however it ends.
-    """
-    folder = paths[0].parent
-    if jax.process_index() > 0 or (folder.exists() and not os.access(folder, os.W_OK)):
+def sole_writer(path: Path) -> Iterator[None]:
+    """Refuse other writers of this file, and clear what a killed writer left of it."""
+    if jax.process_index() > 0:
         yield  # This process will only read.
         return
-    folder.mkdir(parents=True, exist_ok=True)
     try:
-        held = filelock.FileLock(folder / f".{paths[0].name}.lock").acquire(blocking=False)
+        held = _lock(path.with_name(f".{path.name}"))
     except filelock.Timeout:
-        busy = paths[0] if len(paths) == 1 else folder
-        raise BlockingIOError(f"another run is writing to {busy}; wait for it to end, or choose another path") from None
+        raise BlockingIOError(f"another run is writing to {path}; wait for it to end, or choose another path") from None
     with held:
-        for path in paths:
-            for leftover in folder.glob(f".{glob.escape(path.name)}.*.tmp"):
-                leftover.unlink()
+        for leftover in path.parent.glob(f".{glob.escape(path.name)}.*.tmp"):
+            leftover.unlink()
         yield
+
+
+def _lock(stem: Path) -> Any:
+    """Take a lock that ends with its process, however and on whichever host that ends."""
+    try:
+        return filelock.FileLock(f"{stem}.lock", fallback_to_soft=False).acquire(blocking=False)
+    except OSError as error:
+        if error.errno != errno.ENOSYS:
+            raise
+    # Some clusters' file systems have no locks. filelock's own substitute outlives a job on another host, but a lease
+    # ends once its holder stops renewing it.
+    return filelock.SoftFileLease(f"{stem}.lease", lease_duration=LEASE_SECONDS).acquire(timeout=2 * LEASE_SECONDS)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 
 def interpret(closed: Any, args: Sequence[Any], apply: Callable[[JaxprEqn, list[Any]], Sequence[Any]]) -> list[Any]:
@@ -30,6 +30,12 @@ def evaluate(equation: JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
     template = jax.make_jaxpr(lambda *_: [0.0] * len(equation.outvars))(*[0.0] * len(given)).jaxpr
     single = template.replace(invars=list(given), outvars=equation.outvars, eqns=[equation], effects=equation.effects)
     return jax.core.eval_jaxpr(single, [], *given.values())
+
+
+def inner_jaxprs(equation: JaxprEqn) -> list[Any]:
+    """The bodies of a call, a loop or a branch."""
+    parts = [part for value in equation.params.values() for part in (value if isinstance(value, tuple) else [value])]
+    return [part for part in parts if isinstance(part, Jaxpr | ClosedJaxpr)]
 
 
 def computing(

@@ -1,6 +1,8 @@
 """The public names, and the shape of the package."""
 
+import ast
 import functools
+import graphlib
 import inspect
 import re
 from pathlib import Path
@@ -11,13 +13,14 @@ from support import finish, python
 import jgnnlimit as jg
 from jgnnlimit._graphs.graphs import EdgeList
 from jgnnlimit._graphs.sparse_graph import SparseGraph
-from jgnnlimit._limits.counterpart import Counterpart
-from jgnnlimit._limits.isomorphism import Equivariance, Pushed
+from jgnnlimit._theory.assumptions import Assumptions
+from jgnnlimit._theory.counterpart import Counterpart
+from jgnnlimit._theory.isomorphism import Equivariance, Pushed
 from jgnnlimit._training.loop import Training
-from jgnnlimit.theory._assumptions import Assumptions
 
 ROOT = Path(__file__).parents[1]
-LEVELS = "_reductions _core _graphs _models _layers _pyg _limits _study _training theory _cli".split()  # noqa: SIM905
+LEVELS = ["_reductions", "_core", "_graphs", "_distributions", "_models", "_layers", "_pyg", "_limits", "_study"]
+LEVELS += ["_training", "_theory", "_sizing", "_cli"]
 RETURNED = {
     kind.__name__: kind for kind in (Assumptions, Counterpart, EdgeList, Equivariance, Pushed, SparseGraph, Training)
 }
@@ -69,6 +72,18 @@ def test_imports_point_one_way_and_stay_public():
             assert not set(re.findall(r"from jgnnlimit\.(\w+)", source)) & set(LEVELS[level + 1 :]), path
             assert not re.search(r"\b(jax|flax)\._", source), path
             assert name == "_pyg" or "import torch" not in source, path
+
+
+def test_no_module_imports_itself_through_others():
+    def dotted(path):
+        return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+    sources, imports = {dotted(path): path.read_text("utf-8") for path in ROOT.glob("jgnnlimit/**/*.py")}, {}
+    for name, source in sources.items():
+        statements = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.ImportFrom)]
+        wanted = [(f"{node.module}.{alias.name}", node.module) for node in statements for alias in node.names]
+        imports[name] = {module if module in sources else owner for module, owner in wanted} & set(sources)
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) == len(sources)
 
 
 @pytest.mark.slow

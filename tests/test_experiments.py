@@ -2,6 +2,7 @@
 
 import digits
 import figure1
+import hunt_derivatives
 import journal
 import max_rate
 import numpy as np
@@ -53,3 +54,9 @@ def test_a_classifier_tends_to_its_constant(tmp_path):
 
     (result,) = constant_classifier.main(tmp_path, quick=True).values()
     assert 10 * result.error < result.distances[1] < result.distances[0] / 2
+
+
+@pytest.mark.usefixtures("quick_compilation")
+def test_random_derivatives_are_right_or_refused():
+    counts = hunt_derivatives.main(seed=0, count=8)
+    assert counts["right"] >= 4 and counts["right"] + counts["refused"] == 8  # The four on graphs may not be refused.

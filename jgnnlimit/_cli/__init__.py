@@ -1,12 +1,9 @@
 """The `jgnnlimit` command, whose subcommands `study` and `train` write their results to files."""
 
-import contextlib
-import functools
-import io
 import os
-import re
 import sys
 import threading
+import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -19,29 +16,10 @@ import jgnnlimit
 from jgnnlimit._cli.study import WORKER, study
 from jgnnlimit._cli.train import train
 
-
-def _parse(arguments: Sequence[str]) -> Callable[[], None]:
-    """Return the command without running it, so that only tyro's own output is captured here."""
-
-    def deferred(command: Callable[..., None]) -> Callable[..., Callable[[], None]]:
-        """tyro makes flags from the command's signature. This wrapper keeps that, and only binds the flags."""
-        return functools.wraps(command)(lambda **flags: functools.partial(command, **flags))
-
-    complaint = io.StringIO()
-    try:
-        with contextlib.redirect_stderr(complaint):
-            return tyro.extras.subcommand_cli_from_dict(
-                {"study": deferred(study), "train": deferred(train)},
-                prog="jgnnlimit",
-                description="What message-passing networks converge to on large random graphs, and how fast. "
-                "--version prints the release.",
-                args=arguments or ["--help"],
-            )
-    except SystemExit as stop:
-        if not stop.code:  # tyro has printed the help.
-            raise
-        # Make one line of tyro's message, without its colour codes and the box that it draws.
-        raise ValueError(" ".join(re.sub(r"\x1b\[[\d;]*m|[─-╿]", " ", complaint.getvalue()).split())) from None
+_DESCRIPTION = (
+    "What message-passing networks converge to on large random graphs, and how fast. --version prints the release."
+)
+_EXPECTED = ValueError, OSError, FloatingPointError, MemoryError, jax.errors.JaxRuntimeError
 
 
 def _speed_up_compilation() -> None:
@@ -65,9 +43,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     _speed_up_compilation()
     try:
-        _parse(arguments)()
-    except (ValueError, OSError, FloatingPointError, MemoryError, jax.errors.JaxRuntimeError) as error:
-        print(f"jgnnlimit: {(str(error) or repr(error)).splitlines()[0]}", file=sys.stderr, flush=True)
+        commands: dict[str, Callable[..., None]] = {"study": study, "train": train}
+        tyro.extras.subcommand_cli_from_dict(
+            commands, prog="jgnnlimit", description=_DESCRIPTION, args=arguments or ["--help"]
+        )
+    except Exception as error:
+        if isinstance(error, _EXPECTED):
+            print(f"jgnnlimit: {(str(error) or repr(error)).splitlines()[0]}", file=sys.stderr, flush=True)
+        else:
+            traceback.print_exc()
         if own_process and any(thread.name.startswith(WORKER) for thread in threading.enumerate()):
             sys.stdout.flush()
             os._exit(1)  # Studies run two at a time, and Python would wait for the other, which may take hours.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jgnnlimit._files import write_atomically
-from jgnnlimit._study.checked_csv import as_text, to_csv
+from jgnnlimit._study.csv_file import as_text, to_csv
 from jgnnlimit._study.result import Study, describe_slope
 
 
@@ -17,21 +17,24 @@ class Result(NamedTuple):
     label: str
     study: Study
 
-    def name_fields(self) -> list[str]:
-        return [as_text(str(value)) for value in self.names.values()]
-
 
 def print_slopes(results: list[Result]) -> None:
-    headings, largest = list(results[0].names), results[0].study.sizes[-1]
+    headings = list(results[0].names)
     widths = [max(len(str(text)) for text in (name, *(r.names[name] for r in results))) for name in headings]
 
     def show(names: list[str], *figures: str) -> None:
-        print("  ".join(map(str.ljust, names, widths)), " {:<22}{:>7}{:>16}{:>13}".format(*figures))
+        print("  ".join(map(str.ljust, names, widths)), " {:<22}{:>7}{:>11}{:>11}{:>13}".format(*figures))
 
-    show(headings, "slope [95% interval]", "theory", f"MAE, n={largest}", "limit error")
+    show(headings, "slope [95% interval]", "theory", "largest n", "its MAE", "limit error")
     for names, _, _, study in results:
         theory = "none" if study.theory_slope is None else f"{study.theory_slope:.2f}"
-        figures = theory, f"{study.mae[-1].mean():.2e}", f"{study.limit_errors[-1]:.1e}"
+        table, largest = study.table(), study.sizes[-1]
+        figures = (
+            theory,
+            str(largest),
+            f"{table['mae'][table['n'] == largest].mean():.2e}",
+            f"{study.limit_errors[-1]:.1e}",
+        )
         show(list(map(str, names.values())), describe_slope(study.slope, study.slope_interval), *figures)
         # A study of a `local_limit` has no MAE, so its own table follows, which ends with the notes.
         for line in study.notes if study.nodewise else str(study).splitlines():
@@ -44,12 +47,13 @@ def write_tables(out: Path, results: list[Result]) -> None:
     graphs: list[tuple[object, ...]] = [(*results[0].names, *columns)]
     slopes: list[tuple[object, ...]] = [(*results[0].names, *slope_columns)]
     for result in results:
-        names, study, table = result.name_fields(), result.study, result.study.table()
+        names = [as_text(str(value)) for value in result.names.values()]
+        study, table = result.study, result.study.table()
         graphs += [(*names, *row) for row in zip(*(table[column].tolist() for column in columns), strict=True)]
         theory = np.nan if study.theory_slope is None else study.theory_slope
         slopes.append((*names, study.slope, *study.slope_interval.tolist(), theory, study.resolved.all()))
-    write_atomically(out / "results.csv", to_csv(graphs))
-    write_atomically(out / "slopes.csv", to_csv(slopes))
+    write_atomically(out / "results.csv", to_csv(graphs).encode())
+    write_atomically(out / "slopes.csv", to_csv(slopes).encode())
 
 
 def write_figure(out: Path, results: list[Result]) -> None:

@@ -1,6 +1,7 @@
 """`jgnnlimit study`."""
 
-import contextlib
+import functools
+import re
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -15,6 +16,7 @@ from jgnnlimit import _checks
 from jgnnlimit._cli import presets, report, setup_file
 from jgnnlimit._cli.presets import AggregationName
 from jgnnlimit._cli.train import trained_network
+from jgnnlimit._files import read_text, write_atomically
 from jgnnlimit._progress import progress_bar
 from jgnnlimit._study import store
 from jgnnlimit._study.run import check_repeats, check_sizes
@@ -25,23 +27,14 @@ WORKER = "jgnnlimit study"
 _TITLES = {"conv": "convolution", "normalized": "normalised convolution", "attention": "attention", "max": "max"}
 
 
-class _Case(NamedTuple):
-    """One limit to study, which is one curve of the figure."""
-
-    names: dict[str, str | int]  # The columns that tell this case from the others in the tables.
-    panel: str
-    label: str
-    folder: str
-    build: Callable[[], jg.Limit]
-
-
 class _Job(NamedTuple):
     """What one command studies. The settings and the fingerprints go into its folder's manifest."""
 
     subject: str
-    cases: list[_Case]
+    limits: dict[str, Callable[[], Any]]  # What builds each curve's limit, by the name of its folder.
     settings: dict[str, Any]
     fingerprints: dict[str, list[float]]
+    labels: dict[str, str]  # The user's own, by the name of the folder.
 
 
 def _flag(metavar: str, default: str = "") -> Any:
@@ -82,7 +75,6 @@ def study(
     """
     float64 = presets.set_precision(float64)
     preset_flags = {"depth": depth, "width": width, "scale": scale}
-    ordered = sorted(check_sizes(sizes, presets.model(1, 1.0)))  # All preset models allow the same sizes.
     _checks.integer(seed, "--seed", minimum=0, maximum=2**31 - 1)
     chosen = [flag for flag, value in {"--weights": weights, "--setup": setup}.items() if value is not None]
     if len(chosen) > 1 or (chosen and any(value is not None for value in (aggregations, dims, *preset_flags.values()))):
@@ -95,37 +87,59 @@ def study(
         job = _trained_job(weights, seed)
     else:
         job = _random_job(aggregations, dims, preset_flags, seed)
-    check_repeats(repeats, len(ordered) * len(job.cases), "--repeats")
+    # All preset models allow the same sizes.
+    for model in [build().model for build in job.limits.values()] if setup else [presets.model(1, 1.0)]:
+        check_sizes(sizes, model)
+    check_repeats(repeats, len(sizes) * len(job.limits), "--repeats")
     settings = {"command": "study", "trained": weights is not None, "seed": seed, "float64": float64} | job.settings
 
-    def run(case: _Case) -> report.Result:
+    def run(name: str) -> None:
+        if name in job.labels:
+            write_atomically(out / name / "label.txt", job.labels[name].encode())
         try:
-            found = jg.convergence_study(
-                case.build(), jax.random.key(seed), sizes=ordered, repeats=repeats, path=out / case.folder
-            )
+            lim, key = job.limits[name](), jax.random.key(seed)
+            jg.convergence_study(lim, key, sizes=sorted(sizes), repeats=repeats, path=out / name)
         except ValueError as error:
-            raise ValueError(f"{case.folder if setup is None else repr(case.label)}: {error}") from error
-        return report.Result(case.names, case.panel, case.label, found)
+            raise ValueError(f"{job.labels.get(name, name)!r}: {error}") from error
 
     with store.claim(out, {"setup": settings, "fingerprints": job.fingerprints}):
         print(f"Studying {job.subject}; results are saved in {out} as they come.", flush=True)
-        located = contextlib.nullcontext() if setup is None else setup_file.locating_errors(setup)
-        with located, warnings.catch_warnings(action="ignore", category=UserWarning):  # The notes are printed below.
-            results = _run_all(run, job.cases)
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # The notes are printed below.
+            _run_all(run, list(job.limits))
+        results = _labelled_results(out, list(job.limits)) if setup else _preset_results(out)
         report.print_slopes(results)
         report.write_tables(out, results)
         report.write_figure(out, results)
-    if any(case.panel == "max" for case in job.cases):
+    if any(result.panel == "max" for result in results):
         print("For max, the theory's -1/d is the worst case, up to logarithms; a given network may converge faster.")
     print(f"Wrote results.csv, slopes.csv, convergence.png and convergence.pdf in {out}")
 
 
-def _preset_case(net: jg.MPGNN, name: AggregationName, dim: int, scale: float) -> _Case:
-    def build() -> jg.Limit:
-        # A quarter of the default quadrature points is ample for means, and the study refines where it is not.
-        return jg.limit(net, presets.model(dim, scale), presets.signal, resolution=0 if name == "max" else -1)
+def _saved_curves(out: Path) -> list[str]:
+    """The names of the folders with at least one graph, whichever command computed it."""
+    return sorted(path.parent.name for path in out.glob("*/results.csv") if store.Record(path.parent).results.rows)
 
-    return _Case({"aggregation": name, "dim": dim}, _TITLES[name], f"d = {dim}", f"{name}-d{dim}", build)
+
+def _preset_results(out: Path) -> list[report.Result]:
+    saved, results = _saved_curves(out), []
+    for name, title in _TITLES.items():
+        for dim in sorted(int(found[1]) for folder in saved if (found := re.fullmatch(rf"{name}-d(\d+)", folder))):
+            names: dict[str, str | int] = {"aggregation": name, "dim": dim}
+            results.append(report.Result(names, title, f"d = {dim}", jg.load_study(out / f"{name}-d{dim}")))
+    return results
+
+
+def _labelled_results(out: Path, first: list[str]) -> list[report.Result]:
+    results = []
+    for name in dict.fromkeys([*first, *_saved_curves(out)]):
+        label = read_text(out / name / "label.txt") if (out / name / "label.txt").exists() else name
+        results.append(report.Result({"label": label}, "", label, jg.load_study(out / name)))
+    return results
+
+
+def _preset_limit(net: jg.MPGNN, name: AggregationName, dim: int, scale: float) -> Callable[[], jg.Limit]:
+    # A quarter of the default quadrature points is ample for means, and the study refines where it is not.
+    return lambda: jg.limit(net, presets.model(dim, scale), presets.signal, resolution=0 if name == "max" else -1)
 
 
 def _random_job(
@@ -139,30 +153,28 @@ def _random_job(
     if not aggregations:
         raise ValueError("--aggregations needs at least one of " + ", ".join(presets.AGGREGATIONS))
     nets = {name: presets.network(name, settings["depth"], settings["width"], seed) for name in aggregations}
-    cases = [
-        _preset_case(net, name, dim, settings["scale"]) for name, net in nets.items() for dim in dict.fromkeys(dims)
-    ]
-    return _Job("random weights", cases, settings, {})
+    limits = {f"{name}-d{d}": _preset_limit(nets[name], name, d, settings["scale"]) for name in nets for d in dims}
+    return _Job("random weights", limits, settings, {}, {})
 
 
 def _trained_job(folder: Path, seed: int) -> _Job:
     net, trained = trained_network(folder)
     settings = {name: trained[name] for name in ("depth", "width", "scale")}
     presets.check(settings | {"seed": seed}, (trained["dim"],))
-    case = _preset_case(net, trained["aggregation"], trained["dim"], trained["scale"])
+    name, dim = trained["aggregation"], trained["dim"]
+    limits = {f"{name}-d{dim}": _preset_limit(net, name, dim, trained["scale"])}
     fingerprints = {"trained weights": [float(abs(array).mean()) for array in to_host(net).values()]}
-    return _Job(f"weights after {trained['steps']} steps of training", [case], settings, fingerprints)
+    return _Job(f"weights after {trained['steps']} steps of training", limits, settings, fingerprints, {})
 
 
 def _setup_file_job(path: Path) -> _Job:
-    def case(label: str, lim: jg.Limit) -> _Case:
-        return _Case({"label": label}, "", label, setup_file.folder_name(label), lambda: lim)
+    limits = setup_file.limits_in(path)
+    labels = {setup_file.folder_name(label): label for label in limits}
+    builders = {name: functools.partial(limits.__getitem__, label) for name, label in labels.items()}
+    return _Job(f"the limits of {path}", dict(builders), {"command": "study --setup"}, {}, labels)
 
-    cases = [case(label, lim) for label, lim in setup_file.limits_in(path).items()]
-    return _Job(f"the limits of {path}", cases, {"command": "study --setup"}, {})
 
-
-def _run_all(run: Callable[[_Case], report.Result], cases: list[_Case]) -> list[report.Result]:
+def _run_all(run: Callable[[str], None], cases: list[str]) -> None:
     """Run two studies at a time, so that one computes while the other compiles."""
     pool = ThreadPoolExecutor(2, thread_name_prefix=WORKER)
     try:
@@ -172,6 +184,5 @@ def _run_all(run: Callable[[_Case], report.Result], cases: list[_Case]) -> list[
             for future in as_completed(futures):
                 future.result()
                 advance(1, "all studies")
-        return [future.result() for future in reversed(futures)]
     finally:
         pool.shutdown(wait=False, cancel_futures=True)

@@ -99,7 +99,7 @@ def train(
 def trained_network(folder: Path) -> tuple[jg.MPGNN, dict[str, Any]]:
     """The network in a folder that `train` wrote, and the settings with which it was trained."""
     folder = folder.parent if folder.is_file() and folder.name == "weights.msgpack" else folder
-    setup = store.read_manifest(folder, set())["setup"] if (folder / "manifest.json").is_file() else {}
+    setup = store.read_manifest(folder)["setup"] if (folder / "manifest.json").is_file() else {}
     if setup.get("command") != "train":
         raise ValueError(f"--weights must be a folder that `jgnnlimit train` wrote, and {folder} is not")
     net = presets.network(*(setup[name] for name in ("aggregation", "depth", "width", "seed")), readout=True)

@@ -11,13 +11,16 @@ from jax import Array
 from jgnnlimit._core.traced import Code
 from jgnnlimit._pytree import PyTree
 from jgnnlimit._reductions.edges import Edges, PairFunction
-from jgnnlimit._reductions.sparse import SparseEdges
-from jgnnlimit._reductions.tiles import length, map_tiles, take
+from jgnnlimit._reductions.tiles import length, map_tiles
 
 Reduction = Literal["sum", "relative_sum", "mean", "all_pairs", "softmax", "largest", "max", "apply"]
 Kind = Literal["mean", "max", "apply"]
 # "everyone" joins all nodes with weight 1. The others add or remove self loops; "unit_loops" adds them with weight 1.
 EdgeView = Literal["everyone", "loops", "unit_loops", "no_loops"]
+
+
+def has_loops(view: EdgeView | None, self_loops: bool) -> bool:
+    return self_loops if view is None else view != "no_loops"
 
 
 @jax.tree_util.register_static
@@ -94,8 +97,7 @@ def reduce_over(
     elif reduce == "apply":
         result = apply_to_multisets(edges, aggregation, sent, operands)
     elif reduce == "softmax":
-        features, messages = sent[:, : -aggregation.width], sent[:, -aggregation.width :]
-        result = softmax_mean(edges, aggregation, operands, features, messages, has_tails)
+        result, _ = softmax_mean(edges, aggregation, operands, sent, has_tails)
     elif aggregation.message is not None:  # With a message, "largest" is computed as "max" is.
         reduce_pairs = {"sum": edges.pair_sums, "mean": edges.pair_mean}.get(reduce, edges.pair_max)
         result = reduce_pairs(message, own, sent)
@@ -120,15 +122,18 @@ def softmax_mean(
     edges: Edges,
     aggregation: AggregationOp,
     operands: Sequence[Array],
-    features: Array,
-    messages: Array,
+    sent: Array,
     has_tails: bool,
-) -> Array:
-    """The mean of the messages under the attention weights, head by head.
+    marks: Array | None = None,
+) -> tuple[Array, Array]:
+    """The mean of the messages under the attention weights, head by head, and each head's mean of the `marks`.
+
+    The last of the marks is taken under the squares of the weights.
 
     Far out in a tail of P, a tiny mass may meet a huge weight. With `has_tails`, the logarithm of the mass is therefore
     added to the logits, so that neither factor leaves the range of floats.
     """
+    features, messages = jnp.split(sent, [sent.shape[1] - aggregation.width], 1)
     if has_tails:
         present = edges.masses > 0
         features = jnp.column_stack([features, jnp.log(jnp.where(present, edges.masses, 1))])
@@ -141,29 +146,30 @@ def softmax_mean(
         return None if c is None else jnp.where(c < 0, jnp.nan, c), logits  # A negative c is no weight of a mean.
 
     by_head = messages.reshape(len(messages), aggregation.heads, -1)
-    means = edges.attend(scores, aggregation.own_rows(operands), features, by_head)
-    return keep_nan(messages, means.reshape(len(means), -1))
+    width, own = by_head.shape[2], aggregation.own_rows(operands)
+    if marks is None:
+        means = edges.attend(scores, own, features, by_head)
+    else:
+        by_head = jnp.concatenate([by_head, jnp.repeat(marks[:, None], aggregation.heads, 1).astype(sent.dtype)], 2)
+        means = edges.attend_and_squares(scores, own, features, by_head)
+    return keep_nan(messages, means[..., :width].reshape(len(means), -1)), means[..., width:]
 
 
 def apply_to_multisets(
     edges: Edges, aggregation: AggregationOp, sent: Array, operands: Sequence[Array], loops: Array | None = None
 ) -> Array:
     """Hand the message all of a node's neighbours. `loops`, what each node sends itself, replaces the last of them."""
-    if isinstance(edges, SparseEdges):
-        raise ValueError("an Aggregation cannot run on a sparse graph; use graph.to_dense(), or means and maxima")
     function, count = aggregation.on_edge(operands), length(edges.sources)
     assert aggregation.message is not None
     # Besides the operands, the message takes the neighbours' features and weights, and perhaps a mask.
     masked = len(aggregation.message.jaxpr.invars) - len(operands) == 3
     if not (masked or edges.complete):
         raise ValueError("nodes here have different numbers of neighbours, so F needs a `mask` argument")
+    neighbors_of = edges.neighbor_lists(aggregation.message.jaxpr.invars[0].aval.shape[0])  # type: ignore[attr-defined]
 
     def node(target: PyTree, own: PyTree, loop: Array | None, index: Array) -> Array:
-        neighbors = jnp.arange(count - 1 if edges.skip_self else count)
-        if edges.skip_self:
-            neighbors += neighbors >= index  # This steps over the node itself.
-        weights, presence = jax.vmap(edges.pair, (None, 0))(target, take(edges.sources, neighbors))
-        features, mask = sent[neighbors], presence.astype(bool)
+        neighbors, weights, mask = neighbors_of(target, index)
+        features = sent[neighbors]
         if loop is not None:
             features, weights, mask = features.at[-1].set(loop), weights.at[-1].set(1), mask.at[-1].set(True)
         if not masked:

@@ -11,17 +11,17 @@ from jgnnlimit._pytree import PyTree
 
 BLOCK = 1024
 PADDED_GRAPH = 4096  # A study runs thousands of small graphs padded to this size, so it is compiled whole, not cut.
-_MOST_ROWS = 16 * BLOCK  # Beyond this, one compilation costs less than the many calls, and allows the faster paths.
+MOST_ROWS = 16 * BLOCK  # Beyond this, one compilation costs less than the many calls, and allows the faster paths.
 
 
-def in_blocks(function: Callable[..., Array], rows: PyTree, *rest: PyTree) -> Array:
-    """`function(rows, *rest)`, whose result has one row for each row of all the arrays in `rows`.
+def in_blocks(function: Callable[..., PyTree], rows: PyTree, *rest: PyTree, most: float = MOST_ROWS) -> PyTree:
+    """`function(rows, *rest)`, whose results have one row for each row of all the arrays in `rows`.
 
     NumPy cuts and joins the blocks, as JAX would compile that too. So this serves concrete arrays on one CPU.
     """
     arrays = jax.tree.leaves(rows)
     count = len(arrays[0]) if arrays else 0
-    needs_cutting = 0 < count <= _MOST_ROWS and count not in (BLOCK, PADDED_GRAPH)
+    needs_cutting = 0 < count <= most and count not in (BLOCK, PADDED_GRAPH)
     can_cut = (len(array) == count and _is_on_host(array) for array in arrays)
     if not (needs_cutting and all(can_cut) and _checks.is_concrete(rest)):
         return function(rows, *rest)
@@ -29,7 +29,7 @@ def in_blocks(function: Callable[..., Array], rows: PyTree, *rest: PyTree) -> Ar
     with jax.core.eval_context():
         starts = range(0, count, BLOCK)
         results = [function(jax.tree.map(lambda a, k=k: a[k : k + BLOCK], rows), *rest) for k in starts]
-        return jax.device_put(np.concatenate(results)[:count])
+        return jax.tree.map(lambda *parts: jax.device_put(np.concatenate(parts)[:count]), *results)
 
 
 def _is_on_host(array: Array | np.ndarray) -> bool:

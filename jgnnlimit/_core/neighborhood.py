@@ -13,9 +13,9 @@ from jgnnlimit import _checks
 from jgnnlimit._core.aggregation import AggregationOp, EdgeView, Reduction
 from jgnnlimit._core.traced import ZERO_GUARD, Code, to_jaxpr
 from jgnnlimit._jaxpr import computing
+from jgnnlimit._numerics import divide
 from jgnnlimit._pytree import PyTree
 from jgnnlimit._reductions.edges import PairFunction, with_ones
-from jgnnlimit._reductions.tiles import divide
 
 Message = Callable[[Array], Array]
 ViewName = Literal["everyone", "loops", "no_loops", "all_pairs"]
@@ -210,7 +210,7 @@ class Neighborhood:
             return self._for_each_node(self._aggregate(aggregation, sent))
         own = jax.tree.map(jnp.asarray, self.own if own is None else own)
         neighbor = neighbor or [_one_row(self.own), jax.ShapeDtypeStruct((), self._weight_dtype)]
-        code, operands, is_own = _trace_message(fn, own, neighbor)
+        code, operands, is_own = trace_message(fn, own, neighbor)
         if reduce == "softmax":  # `attend` sends the keys, which are `self.own` here, and then the messages.
             aggregation = dataclasses.replace(aggregation, width=sent.shape[1] - self.own.shape[1])
         else:
@@ -229,7 +229,7 @@ def _one_row(rows: Array) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype)
 
 
-def _trace_message(
+def trace_message(
     fn: Callable[..., PyTree], own: PyTree, neighbor: Sequence[jax.ShapeDtypeStruct]
 ) -> tuple[Code, list[Array], tuple[bool, ...]]:
     """The code of a message, the operands that it really reads, and which of those are parts of `own`."""

@@ -80,6 +80,19 @@ class Program(struct.PyTreeNode):
         """The same program without `stop_gradient`, which would halt a gradient ascent towards a supremum."""
         return self.replace(steps=tuple(step._replace(operation=step.operation.with_true_slope) for step in self.steps))
 
+    def with_mean_readout(self) -> "Program":
+        """The same program with one more layer, which takes the mean over all nodes."""
+        pooling = AggregationOp("mean", self.widths[-1], jnp.result_type(float), view="everyone")
+        step = Step(
+            FEATURES + 1 + len(self.constants) + len(self.parameters) + len(self.steps),
+            pooling,
+            self.outputs[-1:],
+            self.depth,
+        )
+        return self.replace(
+            steps=(*self.steps, step), outputs=(*self.outputs, step.output), widths=(*self.widths, pooling.width)
+        )
+
     def precedes_neighbors(self, value: int) -> bool:
         """Whether a value follows from a node's own inputs and from pooled values, without any neighbours."""
         needed = {value}

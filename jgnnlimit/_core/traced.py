@@ -12,9 +12,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from jgnnlimit._jaxpr import evaluate, interpret
+from jgnnlimit._jaxpr import evaluate, inner_jaxprs, interpret
 from jgnnlimit._pytree import PyTree, PyTreeObject
 
 # The name of a scope in which the package only guards a smooth formula against 0 / 0.
@@ -22,13 +22,13 @@ ZERO_GUARD = "zero_guard"
 # Operations that put no jump, kink or infinite slope into a function.
 _ANALYTIC = frozenset(
     """add add_any broadcast_in_dim closed_call concatenate copy cos cosh custom_jvp_call div dot_general erf erfc exp
-    exp2 expm1 integer_pow iota jit log1p logistic mul neg reduce_prod reduce_sum reshape reshard rev sin sinh slice
-    split square squeeze stack stop_gradient sub tanh tile transpose unstack""".split()  # noqa: SIM905
+    exp2 expm1 integer_pow iota jit log log1p logistic mul neg reduce_prod reduce_sum reshape reshard rev sin sinh
+    slice split square squeeze stack stop_gradient sub tanh tile transpose unstack""".split()  # noqa: SIM905
 )
 _JUMPS = frozenset({"argmax", "argmin", "ceil", "convert_element_type", "eq", "floor", "ge", "gt", "le", "lt", "ne"})
 _JUMPS |= {"rem", "round", "sign"}
 # Operations that cannot turn bounded values into unbounded ones.
-_BOUNDED = (_ANALYTIC - {"div", "log1p"}) | _JUMPS
+_BOUNDED = (_ANALYTIC - {"div", "log", "log1p"}) | _JUMPS
 _BOUNDED |= frozenset(
     """abs and clamp custom_vjp_call dynamic_slice gather max min not or pad reduce_and reduce_max reduce_min reduce_or
     select_n sort sqrt""".split()  # noqa: SIM905
@@ -57,8 +57,8 @@ class Code:
         return self is other or (isinstance(other, Code) and self._identity == other._identity)
 
     def __call__(self, *arguments: Any) -> PyTree:
-        fitted = [_fit(value, variable.aval) for value, variable in zip(arguments, self.jaxpr.invars, strict=True)]
-        return jax.tree.unflatten(self.structure, jax.core.eval_jaxpr(self.jaxpr, [], *fitted))
+        cast = [fitted(value, variable.aval) for value, variable in zip(arguments, self.jaxpr.invars, strict=True)]
+        return jax.tree.unflatten(self.structure, jax.core.eval_jaxpr(self.jaxpr, [], *cast))
 
     @functools.cached_property
     def operations(self) -> frozenset[str]:
@@ -135,7 +135,7 @@ def digest(value: Any) -> Hashable:
     return array.shape, array.dtype, hash(array.tobytes())
 
 
-def _fit(value: Any, expected: Any) -> Any:
+def fitted(value: Any, expected: Any) -> Any:
     """Cast and reshape a value to the type that a jaxpr was traced for, as it takes no other."""
     value = value if jnp.result_type(value) == expected.dtype else jnp.asarray(value, expected.dtype)
     return value if jnp.shape(value) == expected.shape else jnp.reshape(value, expected.shape)
@@ -158,12 +158,6 @@ def _plain_name(equation: JaxprEqn) -> str:
     if name == "div" and isinstance(equation.invars[1], Literal):
         return "mul"
     return "div" if name == "integer_pow" and equation.params["y"] < 0 else name
-
-
-def inner_jaxprs(equation: JaxprEqn) -> list[Any]:
-    """The bodies of a call, a loop or a branch."""
-    parts = [part for value in equation.params.values() for part in (value if isinstance(value, tuple) else [value])]
-    return [part for part in parts if isinstance(part, Jaxpr | ClosedJaxpr)]
 
 
 def _describe(closed: Any, part: Callable[[JaxprEqn, Callable[[Any], Hashable]], Hashable]) -> Iterator[Hashable]:

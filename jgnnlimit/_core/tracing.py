@@ -16,8 +16,8 @@ from jax.interpreters import ad, batching
 
 from jgnnlimit._core.aggregation import AggregationOp
 from jgnnlimit._core.program import FEATURES, Program, Step
-from jgnnlimit._core.traced import Code, constants_of, inner_jaxprs, to_jaxpr
-from jgnnlimit._jaxpr import computing, evaluate, interpret
+from jgnnlimit._core.traced import Code, constants_of, to_jaxpr
+from jgnnlimit._jaxpr import computing, evaluate, inner_jaxprs, interpret
 from jgnnlimit._pytree import PyTree
 
 

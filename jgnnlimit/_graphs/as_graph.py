@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import warnings
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from numbers import Integral
@@ -16,7 +15,7 @@ from jaxtyping import ArrayLike, Float
 from jgnnlimit import _checks
 from jgnnlimit._graphs import readers
 from jgnnlimit._graphs.graphs import per_node
-from jgnnlimit._graphs.readers import RawEdges
+from jgnnlimit._graphs.readers import RawEdges, advice
 from jgnnlimit._graphs.sparse_graph import SparseGraph
 from jgnnlimit._reductions.tiles import take
 
@@ -27,9 +26,10 @@ _OPTIONS = {
     "directed": ("edges whose reverse is missing or differs", ("keep", "symmetrize")),
     "large_weights": ("weights above 1", ("keep", "rescale")),
 }
-_FLOW = (
-    'flow="column_to_row" if entry [i, j] is a message from j to i, or flow="row_to_column" if it is one from i to j, '
-    "as in the matrices of NetworkX and of PyG's to_dense_adj"
+_FLOW = advice(
+    "flow",
+    '"column_to_row"',
+    '"row_to_column" if entry [i, j] is a message from i to j, as in the matrices of NetworkX and of to_dense_adj',
 )
 
 
@@ -65,7 +65,7 @@ def as_graph(
             `weight` in NetworkX and `edge_weight` in PyTorch Geometric.
         nodes: The labels of the nodes in the order of your features' rows, or "sorted". With it, `edge_index` holds
             labels, such as IDs or names. Default: the order of NetworkX's `graph.nodes`, or of a matrix's rows.
-        flow: Which way messages go in a matrix. Default: from column to row, with a warning if that matters.
+        flow: Which way messages go in a matrix. It is needed if the matrix stays directed.
         latents: Each node's latent point, in the order of your features' rows, as `mae` needs it. Default: the `pos`
             of PyTorch Geometric's data, and otherwise the node's number.
 
@@ -83,7 +83,7 @@ def as_graph(
     choices = dict(zip(_OPTIONS, (duplicates, self_loops, directed, large_weights), strict=True))
     for option, choice in choices.items():
         if choice not in ("error", *_OPTIONS[option][1]):
-            raise ValueError(f"{option}={choice!r} is unknown; pass {_choices_text(option)}")
+            raise ValueError(f"{option}={choice!r} is unknown; {_choices_text(option)}")
     if (graph is None) == (edge_index is None):
         raise ValueError("pass either graph or edge_index")
     if graph is not None:
@@ -100,7 +100,7 @@ def as_graph(
     if weight is None:  # A blank cell of a matrix stays NaN, to be refused, as it may or may not be an edge.
         edges.weights = np.where(np.isnan(edges.weights), np.nan, 1)
     if nodes is None:
-        edges.cautions += _caution_on_order(edges.labels or ())
+        _check_order(edges.labels or ())
     else:
         edges = _reorder(edges, nodes, may_add=graph is None)
     if size not in (None, edges.size):
@@ -108,17 +108,12 @@ def as_graph(
     edges = _orient(edges, flow)
     count = _checks.integer(edges.size, "the number of nodes", minimum=2)
     slots, weights, found = _apply_choices(edges, choices)
-    flow_unset = edges.from_matrix and flow is None
-    if problems := _problems(edges, choices, found, flow_unset):
+    if problems := _problems(edges, choices, found, lacks_flow=edges.from_matrix and flow is None):
         raise ValueError("the graph has " + ". It also has ".join(problems))
     if not len(slots):
         raise ValueError("the graph has no edges")
     points = _positions(graph, edges) if latents is None else per_node(latents, "latents", count)
     numbers = jnp.arange(count, dtype="int32")[:, None]
-    for caution in edges.cautions:
-        warnings.warn(caution, stacklevel=2)
-    if flow_unset and directed == "keep" and found["directed"]:
-        warnings.warn(f"messages flow from column to row of this directed matrix; pass {_FLOW}", stacklevel=2)
     return SparseGraph(
         jnp.asarray(slots % count, "int32"),
         jnp.asarray(slots // count, "int32"),
@@ -131,7 +126,7 @@ def as_graph(
 
 
 def _choices_text(option: str) -> str:
-    return " or ".join(f'{option}="{choice}"' for choice in _OPTIONS[option][1])
+    return advice(option, *(f'"{choice}"' for choice in _OPTIONS[option][1]))
 
 
 def _as_numbers(labels: Sequence[Hashable]) -> list[int] | None:
@@ -141,41 +136,34 @@ def _as_numbers(labels: Sequence[Hashable]) -> list[int] | None:
 
 
 def _without_zeros(edges: RawEdges) -> RawEdges:
-    """A zero in a matrix is no edge, even if it is stored. On the diagonal that is how SciPy clears loops."""
+    """A zero in a matrix is no edge, even if it is stored, so a sparse matrix means what its dense form does."""
     kept = edges.weights != 0
-    if stored := np.count_nonzero(~kept & (edges.senders != edges.receivers)):
-        edges.cautions.append(
-            f"the matrix stores zeros ({stored:,}), which are taken as no edges; remove them to confirm, or pass "
-            "edge_index= and edge_weight= to keep them as neighbours of weight 0"
-        )
     return dataclasses.replace(
         edges, senders=edges.senders[kept], receivers=edges.receivers[kept], weights=edges.weights[kept]
     )
 
 
 def _positions(graph: object, edges: RawEdges) -> Array | None:
-    """The `pos` of PyTorch Geometric's data. The user may have no use for it, so a flaw in it is no error."""
+    """The `pos` of PyTorch Geometric's data."""
     if (pos := getattr(graph, "pos", None)) is None or not hasattr(graph, "edge_index"):
         return None
     try:
         points = per_node(pos[:, None] if np.ndim(pos) == 1 else pos, "pos", edges.size)
     except (TypeError, ValueError) as error:
-        edges.cautions.append(f"the latent points are the nodes' numbers, because {error}; pass latents=")
-        return None
+        raise ValueError(f"{error}; delete the data's pos, or {advice('latents', '...')}") from None
     # Such data has labels only after `nodes=` has reordered it, and they are then the original numbers of the nodes.
     return points if edges.labels is None else take(points, jnp.asarray(edges.labels, "int32"))
 
 
-def _caution_on_order(labels: Sequence[Hashable]) -> list[str]:
-    """A warning if the labels look like row numbers, and so are likely to be used as such, but are out of order."""
+def _check_order(labels: Sequence[Hashable]) -> None:
+    """Refuse labels that look like row numbers, and so are likely to be used as such, but are out of order."""
     numbers = _as_numbers(labels)
-    if not numbers or max(numbers) >= 2 * len(numbers) or numbers == sorted(numbers):
-        return []
-    first, second = next(pair for pair in itertools.pairwise(numbers) if pair[0] > pair[1])
-    return [
-        f"the nodes are numbered but out of order ({first} comes before {second}), and rows of features "
-        'follow that order, not the numbers; pass nodes="sorted", or nodes= with the order of your features'
-    ]
+    if numbers and max(numbers) < 2 * len(numbers) and numbers != sorted(numbers):
+        first, second = next(pair for pair in itertools.pairwise(numbers) if pair[0] > pair[1])
+        raise ValueError(
+            f"the nodes are numbered but out of order ({first} comes before {second}), so the rows of features may "
+            "follow either; " + advice("nodes", '"sorted"', "the labels in the order of your features")
+        )
 
 
 def _reorder(edges: RawEdges, nodes: Iterable[Hashable], *, may_add: bool) -> RawEdges:
@@ -208,7 +196,7 @@ def _sorted(labels: Sequence[Hashable], request: str) -> list[Hashable]:
 
 def _orient(edges: RawEdges, flow: str | None) -> RawEdges:
     if flow not in (None, "column_to_row", "row_to_column"):
-        raise ValueError(f"flow={flow!r} is unknown; pass {_FLOW}")
+        raise ValueError(f"flow={flow!r} is unknown; {_FLOW}")
     if flow is not None and not edges.from_matrix:
         raise ValueError("flow is for matrices; along a listed edge, messages go from its source to its target")
     if flow == "row_to_column":
@@ -260,7 +248,7 @@ def _merge(slots: np.ndarray, weights: np.ndarray, combine: np.ufunc) -> tuple[n
     return unique, merged
 
 
-def _problems(edges: RawEdges, choices: Mapping[str, str], found: dict[str, int], flow_unset: bool) -> list[str]:
+def _problems(edges: RawEdges, choices: Mapping[str, str], found: dict[str, int], lacks_flow: bool) -> list[str]:
     """Every reason to refuse the graph, even one that summing duplicates would add, so that the next call succeeds."""
     problems = []
     if bad := np.count_nonzero(~(np.isfinite(edges.weights) & (edges.weights >= 0))):
@@ -273,6 +261,7 @@ def _problems(edges: RawEdges, choices: Mapping[str, str], found: dict[str, int]
     for option, (what, _) in _OPTIONS.items():
         if choices[option] == "error" and (found[option] or if_summed[option]):
             count = found[option] or f"{if_summed[option]}, if duplicates are summed"
-            direction = f' (with "keep", also {_FLOW})' if option == "directed" and flow_unset else ""
-            problems.append(f"{what} ({count}); pass {_choices_text(option)}{direction}")
+            problems.append(f"{what} ({count}); {_choices_text(option)}")
+    if lacks_flow and found["directed"] and choices["directed"] != "symmetrize":
+        problems.append(f"a direction, which libraries write in opposite ways; to keep it, {_FLOW}")
     return problems

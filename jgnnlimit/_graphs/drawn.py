@@ -1,5 +1,6 @@
 """The kinds of `LatentGraph` that a model draws. The model has checked their parts."""
 
+import dataclasses
 from typing import Self
 
 import jax
@@ -15,22 +16,17 @@ from jgnnlimit._reductions.offers import Kernel
 from jgnnlimit._reductions.unroll import on_all_pairs
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class WeightedGraph(LatentGraph):
     """The complete graph with weights W. `side` is the expected extent of the latents along an axis, or None."""
 
-    def __init__(
-        self,
-        kernel: Kernel,
-        latents: Array,
-        *,
-        side: float | None,
-        self_loops: bool,
-        noise: Array | None,
-        count: Array | None,
-        mesh: Mesh | None = None,
-    ) -> None:
-        self.kernel, self.latents, self.side, self.self_loops = kernel, latents, side, self_loops
-        self.noise, self.count, self.mesh = noise, count, mesh
+    kernel: Kernel
+    latents: Array
+    self_loops: bool
+    side: float | None = None
+    noise: Array | None = None
+    count: Array | None = None
+    mesh: Mesh | None = None
 
 
 class BlockGraph(LatentGraph):
@@ -72,23 +68,18 @@ class MergedBlocks(Graph):
         return DenseEdges(weights, jnp.broadcast_to(neighbors, weights.shape).astype(weights.dtype))
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class BernoulliGraph(LatentGraph):
     """A graph that stores no edges. A pair's coin is a hash of its two nodes' `tags`, each two random 32-bit words."""
 
-    def __init__(
-        self,
-        kernel: Kernel,
-        latents: Array,
-        tags: Array,
-        *,
-        sparsity: Array,
-        self_loops: bool,
-        noise: Array | None,
-        count: Array | None,
-        mesh: Mesh | None = None,
-    ) -> None:
-        self.kernel, self.latents, self.tags, self.sparsity = kernel, latents, tags, sparsity
-        self.self_loops, self.noise, self.count, self.mesh = self_loops, noise, count, mesh
+    kernel: Kernel
+    latents: Array
+    tags: Array
+    self_loops: bool
+    sparsity: Array | None = None
+    noise: Array | None = None
+    count: Array | None = None
+    mesh: Mesh | None = None
 
     def as_edges(self, loops: bool | None = None) -> Edges:
         nodes = self.latents, jnp.arange(self.size, dtype="int32"), self.tags

@@ -76,16 +76,19 @@ class Graph(PyTreeObject):
         """All edges as a sparse matrix, which stores those of weight 0 too."""
         graph, blocks = self.traced(), []
         height = min(max((1 << 22) // self.size, 1), self.size)  # A block of rows holds about 2^22 pairs.
+        # One block of evenly spread rows tells the number of edges before any is stored.
+        degree = np.sum(jax.device_get(_rows(graph, np.linspace(0, self.size - 1, height, dtype=int))[1])) / height
+        if degree * self.size > _MOST_EDGES:
+            raise ValueError(
+                f"the graph has about {degree * self.size:.2g} edges, and a list of them stops at 2^28; run the "
+                "network on the graph itself"
+            )
         # The last row is repeated to fill the last block, so that only one shape is compiled.
         padded = np.minimum(np.arange(self.size + -self.size % height), self.size - 1)
         for rows in np.split(padded, range(height, self.size, height)):
             weights, presence = jax.device_get(_rows(graph, rows))
             i, j = np.nonzero(presence)
             blocks.append(scipy.sparse.csr_array((np.asarray(weights[i, j]), (i, j)), shape=weights.shape))
-            if sum(block.nnz for block in blocks) > _MOST_EDGES:
-                raise ValueError(
-                    "the graph has more than 2^28 edges, too many to list; run the network on the graph itself"
-                )
         return scipy.sparse.vstack(blocks, format="csr")[: self.size]
 
     def relabel(self, permutation: Int[ArrayLike, " n"]) -> Self:
@@ -257,22 +260,18 @@ class DenseGraph(Graph):
         return self.replace(weights=weights, mask=mask, latents=latents, noise=noise)
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class _Matrix(DenseGraph):
     """What `to_dense` returns. It skips the checks, as the source may be directed, or have weights above 1."""
 
-    def __init__(
-        self,
-        weights: Array,
-        mask: Array | None,
-        latents: Array | None,
-        self_loops: bool,
-        noise: Array | None,
-        sparsity: Array | None,
-        numbers: Array | None,
-        mesh: Mesh | None = None,
-    ) -> None:
-        self.weights, self.mask, self.latents, self.self_loops = weights, mask, latents, self_loops
-        self.noise, self.sparsity, self.numbers, self.mesh = noise, sparsity, numbers, mesh
+    weights: Array
+    mask: Array | None
+    latents: Array | None
+    self_loops: bool
+    noise: Array | None = None
+    sparsity: Array | None = None
+    numbers: Array | None = None
+    mesh: Mesh | None = None
 
     def _reorder(self, order: Array) -> Self:
         return super()._reorder(order).replace(numbers=take(self.numbers, order))

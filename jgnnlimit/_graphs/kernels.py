@@ -12,11 +12,12 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jgnnlimit import _checks
 from jgnnlimit._core.traced import Code, Traced, trace
+from jgnnlimit._numerics import look_up
 from jgnnlimit._pytree import PyTreeObject, as_pytree
-from jgnnlimit._reductions.offers import BuiltIn, Fused, Jumps, Kernel, Local, Positive, Separable, offers
-from jgnnlimit._reductions.tiles import look_up
+from jgnnlimit._reductions.offers import BuiltIn, Fused, Gaussian, Kernel, Local, Positive, Radius, offers
 
 _CHECKED_POINTS = 64
+_FEW_BLOCKS = 16
 
 
 class RadialKernel(PyTreeObject):
@@ -34,7 +35,7 @@ class RadialKernel(PyTreeObject):
         raise NotImplementedError
 
 
-class GaussianKernel(RadialKernel, Separable, Positive, BuiltIn, Local, Fused):
+class GaussianKernel(RadialKernel, Gaussian, Positive, BuiltIn, Local, Fused):
     r"""The paper's kernel, $W(x, y) = \exp(-\|x - y\|_2^2 / \text{scale}^2)$.
 
     Args:
@@ -73,7 +74,7 @@ class LaplaceKernel(RadialKernel, Positive, BuiltIn, Fused):
         return float(np.log2(np.e)) / self.scale, lambda squared: jnp.exp2(-squared * jax.lax.rsqrt(squared + 1e-30))
 
 
-class RadiusKernel(RadialKernel, Jumps, BuiltIn, Local):
+class RadiusKernel(RadialKernel, Radius, BuiltIn, Local):
     """W(x, y) = 1 if |x - y|₂ ≤ radius, else 0: the random geometric graph."""
 
     def __init__(self, radius: ArrayLike) -> None:
@@ -85,7 +86,12 @@ class RadiusKernel(RadialKernel, Jumps, BuiltIn, Local):
 
     @staticmethod
     def profile(squared: Array) -> Array:
-        return jnp.where(jnp.isnan(squared), squared, squared <= 1)
+        return jnp.where(jnp.isnan(squared), squared, squared <= RadiusKernel.edge(squared.dtype))
+
+    @staticmethod
+    def edge(dtype: DTypeLike) -> float:
+        """Where the profile ends. A pair at exactly the radius, as on a lattice, is joined however it is rounded."""
+        return 1 + 16 * float(jnp.finfo(dtype).eps)
 
     def reach(self, targets: Array) -> float | Array:
         return self.scale
@@ -98,7 +104,11 @@ class BlockKernel(PyTreeObject, BuiltIn):
         self.table = table
 
     def __call__(self, x: Array, y: Array) -> Array:
-        return look_up(self.table, x[0].astype(int), y[0].astype(int))
+        a, b = x[0].astype(int), y[0].astype(int)
+        if len(self.table) > _FEW_BLOCKS:
+            return look_up(self.table, a, b)
+        # Two look-ups for each node, and a short product for each pair, are far faster than a look-up for each pair.
+        return jnp.sum(look_up(self.table, a) * look_up(jnp.eye(len(self.table), dtype=self.table.dtype), b))
 
 
 class _PositiveTraced(Traced, Positive):

@@ -1,16 +1,17 @@
 """Run a program on a graph."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jgnnlimit._core.aggregation import AggregationOp, EdgeView, reduce_over
+from jgnnlimit._core.aggregation import AggregationOp, EdgeView, has_loops, reduce_over
 from jgnnlimit._core.program import LATENTS, NOISE, Program, Step, Values, with_rows
 from jgnnlimit._graphs.drawn import BlockGraph, MergedBlocks
-from jgnnlimit._graphs.graphs import Graph
+from jgnnlimit._graphs.graphs import DenseGraph, Graph
+from jgnnlimit._graphs.sparse_graph import SparseGraph
 from jgnnlimit._pytree import Function, PyTree
 from jgnnlimit._reductions.dense import DenseEdges
 from jgnnlimit._reductions.edges import Edges
@@ -44,6 +45,16 @@ def outputs_from_latents(program: Program, graph: Graph) -> Array:
     return run_on_graph(program, graph, {LATENTS: graph.latents, NOISE: graph.noise}, program.outputs[-1:])[0]
 
 
+def with_sparsity(graph: Graph, sparsity_at: Callable[[int], Any]) -> Graph:
+    """A stored graph does not know the α of its draw. If its weights are all 0 or 1, it takes that of a model."""
+    if graph.sparsity is not None or not isinstance(graph, DenseGraph | SparseGraph):
+        return graph
+    if (sparsity := sparsity_at(graph.size)) is None:
+        return graph
+    is_drawn = ((graph.weights == 0) | (graph.weights == 1)).all()
+    return graph.with_fields(sparsity=jnp.where(is_drawn, sparsity, 1))
+
+
 def check_attention(program: Program, graph: Graph, values: Values) -> None:
     """Raise an error if the NaN in an output comes from a negative attention coefficient."""
     graphs = _by_layer(program, graph)
@@ -70,8 +81,7 @@ def _lowest_c(graph: Graph, aggregation: AggregationOp, sent: Array, *operands: 
 
 def neighbor_count(size: Any, self_loops: bool, view: EdgeView | None) -> int:
     """How many of a graph's nodes may be neighbours of one."""
-    excludes_self = not self_loops if view is None else view == "no_loops"
-    return size - excludes_self
+    return size - (not has_loops(view, self_loops))
 
 
 @jax.jit

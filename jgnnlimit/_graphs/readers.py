@@ -5,18 +5,26 @@ checks: those of `RawEdges` here, and then those of `as_graph`.
 """
 
 import dataclasses
-import sys
 from collections.abc import Hashable, Iterable, Sequence
 from numbers import Real
 from typing import Any
 
-import jax
 import numpy as np
 import scipy.sparse
 
+from jgnnlimit import _checks
+
 LARGEST_GRAPH = 1 << 28
+
+
+def advice(option: str, *values: str) -> str:
+    """How to set an option. It names `as_graph`, as the user may have called a function that takes only a graph."""
+    others = f", or {' or '.join(values[1:])}" if values[1:] else ""
+    return f"use as_graph(..., {option}={values[0]}){others}"
+
+
 # Advice for errors that arise when a user's IDs, such as database keys, are taken for node numbers.
-_IF_IDS = 'if those are IDs, pass nodes="sorted", or nodes= with the IDs in the order of your features'
+_IF_IDS = 'if those are IDs, use as_graph(edge_index=..., nodes="sorted"), or the IDs in the order of your features'
 
 
 @dataclasses.dataclass
@@ -29,7 +37,6 @@ class RawEdges:
     size: int
     labels: Sequence[Hashable] | None = None  # What the user calls each node, if not by its number.
     from_matrix: bool = False  # If so, `as_graph` drops the zeros, and lets `flow` choose the direction.
-    cautions: list[str] = dataclasses.field(default_factory=list)  # What the user should be warned of.
 
     def __post_init__(self) -> None:
         if self.size > LARGEST_GRAPH:
@@ -47,16 +54,8 @@ class RawEdges:
         self.weights = weights.reshape(count)
 
 
-def _is_a(value: object, module: str, name: str) -> bool:
-    """`isinstance`, for a library that is loaded whenever one of its objects exists."""
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
-
-
 def _array(values: Any) -> np.ndarray:
-    """A NumPy array, with NaN for what a masked array hides."""
-    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
-        return np.ma.filled(values.astype(object), np.nan)
-    return np.asarray(values.detach().cpu() if _is_a(values, "torch", "Tensor") else values)
+    return np.asarray(_checks.plain(values))
 
 
 def _real(values: Any) -> np.ndarray:
@@ -64,7 +63,7 @@ def _real(values: Any) -> np.ndarray:
     if array.dtype.kind == "c":
         raise ValueError("the weights must hold real numbers, got complex ones")
     try:
-        return array if array.dtype.kind in "biuf" else array.astype(float)
+        return array if array.dtype in ("float32", "bool") else array.astype(float, copy=False)
     except (TypeError, ValueError) as error:
         raise ValueError(f"the weights must hold numbers, and no blanks: {error}") from None
 
@@ -77,15 +76,14 @@ def _refuse_blanks(labels: Iterable[Hashable]) -> None:
 
 def as_labels(nodes: Iterable[Hashable]) -> list[Hashable]:
     """Labels as Python's own values: the entries of a JAX or PyTorch array cannot be looked up."""
-    is_array = isinstance(nodes, np.ndarray | jax.Array) or _is_a(nodes, "torch", "Tensor")
-    return _array(nodes).tolist() if is_array else list(nodes)
+    return _array(nodes).tolist() if hasattr(nodes, "device") else list(nodes)
 
 
 def read(graph: Any, weight: str | None) -> RawEdges:
     """`weight` names the edges' attribute of weights. "auto" is the library's usual one, and None means ones."""
-    if _is_a(graph, "torch_geometric.data", "HeteroData"):
+    # Attributes decide, not types, so that no other library has to be imported.
+    if hasattr(graph, "to_homogeneous"):
         raise ValueError("a HeteroData has several kinds of nodes and edges; pass its to_homogeneous(), or one kind")
-    # Attributes decide, not types, so that objects with the interface of PyTorch Geometric or NetworkX are read too.
     if hasattr(graph, "edge_index"):
         return _from_pyg(graph, weight)
     if hasattr(graph, "is_multigraph"):
@@ -94,7 +92,7 @@ def read(graph: Any, weight: str | None) -> RawEdges:
         raise ValueError(f"weight={weight!r} names an attribute of edges, and a matrix has none; leave it out")
     if hasattr(graph, "to_edge_index"):
         raise ValueError(f"a {type(graph).__name__} is a graph already; for a sparse copy, pass its to_edge_index()")
-    if _is_a(graph, "pandas", "DataFrame"):
+    if hasattr(graph, "columns"):
         return _from_frame(graph)
     rows, columns, values, shape = _entries(graph)
     return RawEdges(columns, rows, values, _square_size(shape), from_matrix=True)
@@ -107,9 +105,9 @@ def from_index(edge_index: Any, edge_weight: Any, size: int | None) -> RawEdges:
     edges = RawEdges(index[0], index[1], edge_weight, int(index.max(initial=0)) + 1 if size is None else size)
     # If most nodes would be isolated, the entries are probably IDs.
     if size is None and 0 < (used := np.count_nonzero(np.bincount(index.astype(np.int64).ravel()))) < edges.size / 2:
-        edges.cautions.append(
+        raise ValueError(
             f"edge_index names only {used:,} nodes, but its numbers make a graph of {edges.size:,}; {_IF_IDS}; if the "
-            "other nodes are isolated, pass size="
+            "other nodes are isolated, pass size= with edge_index, or set the data's num_nodes"
         )
     return edges
 
@@ -131,15 +129,17 @@ def _pairs(edge_index: Any) -> np.ndarray:
         raise ValueError(f"edge_index must be integers of shape (2, edges), got shape {index.shape}{advice}")
     if index.dtype.kind not in "iu":  # Among strings NumPy turns a NaN into "nan", so check the user's own list.
         _refuse_blanks(set(np.array(edge_index if index.dtype.kind == "U" else index, object).flat))
+    if index.dtype.kind == "f" and (np.spacing(np.abs(index)) > 1).any():
+        raise ValueError(f"edge_index holds IDs too large for {index.dtype}, which merges some; read them as integers")
     return index
 
 
 def _entries(matrix: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, tuple[int, ...]]:
     """The rows, columns and values of all that a sparse matrix stores, or of a dense one's non-zeros, and its shape."""
-    if _is_a(matrix, "torch_sparse", "SparseTensor"):
+    if hasattr(matrix, "to_torch_sparse_coo_tensor"):  # A SparseTensor of torch_sparse.
         matrix = matrix.to_torch_sparse_coo_tensor()
-    shape, is_torch = tuple(np.shape(matrix)), _is_a(matrix, "torch", "Tensor")
-    if is_torch and (stored := matrix.detach().to_sparse_coo()).sparse_dim() == 2:
+    shape = tuple(np.shape(matrix))
+    if hasattr(matrix, "to_sparse_coo") and (stored := matrix.detach().to_sparse_coo()).sparse_dim() == 2:
         rows, columns = _array(stored._indices())  # `indices()` needs `coalesce`, which would hide duplicates.
         return rows, columns, _array(stored._values()), shape[:2]  # A third axis holds a vector for each edge.
     if len(shape) != 2:
@@ -165,22 +165,24 @@ def _square_size(shape: tuple[int, ...]) -> int:
     return shape[0]
 
 
-def _caution_on_missing_weights(weight: str | None, others: Sequence[str]) -> list[str]:
-    """No edge has the attribute `weight`. Raise if the user named it; by default, warn if `others` hold numbers."""
+def _check_unweighted(weight: str | None, others: Sequence[str]) -> None:
+    """No edge has the attribute `weight`. That is an error if the user named it, or if `others` may be the weights."""
     if weight not in ("auto", None):
         raise ValueError(f"no edge has the attribute {weight!r}; those with numbers are {others}")
-    choices = " or ".join(f"weight={name!r}" for name in others)
-    caution = f"every edge gets weight 1, though the edges carry numbers; pass {choices}, or weight=None to confirm"
-    return [caution] if others and weight else []
+    if weight and others:
+        choices = advice("weight", *map(repr, others), "None for weights of 1")
+        raise ValueError(f"the edges carry numbers, which may be their weights; {choices}")
 
 
 def _from_pyg(data: Any, weight: str | None) -> RawEdges:
-    is_pyg, name = _is_a(data, "torch_geometric.data", "Data"), "edge_weight" if weight == "auto" else weight
+    # A `Data` lists what it stores. The result of `to_edge_index` has only the attributes.
+    fields = data.to_dict() if hasattr(data, "to_dict") else {"num_nodes": None}
+    name = "edge_weight" if weight == "auto" else weight
     values = getattr(data, name, None) if name else None
     if data.edge_index is not None:
-        # Without attributes of nodes, PyTorch Geometric only guesses their number, so `from_index` may warn of IDs.
+        # Without attributes of nodes, PyTorch Geometric only guesses their number, and the entries may be IDs.
         highest = _array(data.edge_index).max(initial=0)
-        guessed = is_pyg and data.x is None and "num_nodes" not in data and data.num_nodes == highest + 1
+        guessed = fields.keys().isdisjoint({"x", "pos", "num_nodes"}) and data.num_nodes == highest + 1
         edges = from_index(data.edge_index, values, None if guessed else getattr(data, "num_nodes", None))
     elif getattr(data, "adj_t", None) is not None:
         receivers, senders, stored, shape = _entries(data.adj_t)
@@ -192,56 +194,49 @@ def _from_pyg(data: Any, weight: str | None) -> RawEdges:
     else:
         raise ValueError("the data has neither edge_index nor adj_t")
     if values is None:
-        if weight == "auto" and getattr(data, "edge_attr", None) is not None:
-            raise ValueError('the data has edge_attr but no edge_weight; pass weight="edge_attr" or weight=None')
         count = len(edges.senders)
-        arrays = [(key, value) for key, value in data.items() if _is_a(value, "torch", "Tensor")] if is_pyg else []
-        per_edge = [key for key, value in arrays if value.shape in ((count,), (count, 1)) and "mask" not in key]
+        per_edge = [key for key, value in fields.items() if getattr(value, "shape", ()) in ((count,), (count, 1))]
         # With as many edges as nodes, these may belong to the nodes, so only a name with "weight" counts.
-        candidates = [key for key in per_edge if count != edges.size or "weight" in key]
-        edges.cautions += _caution_on_missing_weights(weight, candidates)
+        others = {key for key in per_edge if "mask" not in key and (count != edges.size or "weight" in key)}
+        _check_unweighted(weight, sorted(others | ({"edge_attr"} & fields.keys())))
     return edges
 
 
 def _from_networkx(graph: Any, weight: str | None) -> RawEdges:
     numbers = {node: number for number, node in enumerate(graph.nodes)}
     edges = [(numbers[u], numbers[v], attributes) for u, v, attributes in graph.edges(data=True)]
-    name, cautions = "weight" if weight == "auto" else weight, list[str]()
+    name = "weight" if weight == "auto" else weight
     lacking = sum(name not in attributes for _, _, attributes in edges)
     if 0 < lacking < len(edges):
-        cautions = [f"{lacking:,} of the {len(edges):,} edges have no {name!r}, and get weight 1"]
-    elif lacking:
+        raise ValueError(
+            f"{lacking:,} of the {len(edges):,} edges have no {name!r}; give them one, or {advice('weight', 'None')}"
+        )
+    if lacking:
         found = {key: None for *_, attributes in edges for key, value in attributes.items() if isinstance(value, Real)}
-        cautions = _caution_on_missing_weights(weight, list(found))
+        _check_unweighted(weight, list(found))
     edges += [] if graph.is_directed() else [(v, u, attributes) for u, v, attributes in edges if u != v]
     senders, receivers = np.array([edge[:2] for edge in edges], np.int64).reshape(-1, 2).T
     values = [attributes.get(name, 1.0) for _, _, attributes in edges]
-    return RawEdges(senders, receivers, values, len(numbers), list(numbers), cautions=cautions)
+    return RawEdges(senders, receivers, values, len(numbers), list(numbers))
 
 
 def _from_frame(frame: Any) -> RawEdges:
-    """Columns are matched to rows by label. A table such as a crosstab may have a node on one axis only."""
+    """Each label is a node, also if it is on one axis only. A table with an unlabelled axis is read by position."""
     rows, columns, values, shape = _entries(frame)
     _refuse_blanks([*frame.index, *frame.columns])
     # From a CSV file, pandas reads the same labels as numbers in the index and as text in the header.
     index, header = ([str(label).removesuffix(".0") for label in axis] for axis in frame.axes)
+    # Where the user gave no labels, pandas puts a range without a name.
+    labelled = [axis for axis in frame.axes if getattr(axis, "start", None) != 0 or axis.name is not None]
+    if len(labelled) < 2 and set(index) != set(header):
+        return RawEdges(columns, rows, values, _square_size(shape), list(*labelled), from_matrix=True)
+    if set(index).isdisjoint(header) or len(set(index)) < len(index) or len(set(header)) < len(header):
+        raise ValueError(
+            "the table's row and column labels do not match, or repeat; give both axes the same labels, or pass the "
+            "table's to_numpy() to read it by position"
+        )
     labels = dict(zip(index, frame.index, strict=True))
     labels |= {text: label for text, label in zip(header, frame.columns, strict=True) if text not in labels}
     numbers = {text: number for number, text in enumerate(labels)}
-    distinct = len(set(index)) == len(index) and len(set(header)) == len(header)
-    unlabelled = any(_is_a(axis, "pandas", "RangeIndex") and axis.name is None for axis in frame.axes)
-    # Axes with different labels may be two spellings of the same nodes, and the table is then read by position. They
-    # are matched if a label that they share is at different positions, or if the header has a name, as in a crosstab.
-    is_crosstab = frame.columns.name is not None and not set(index).isdisjoint(header)
-    reordered = any(numbers[text] < len(index) and numbers[text] != place for place, text in enumerate(header))
-    if distinct and (set(index) == set(header) or ((reordered or is_crosstab) and not unlabelled)):
-        senders = np.array([numbers[text] for text in header], np.int64)[columns]
-        return RawEdges(senders, rows, values, len(labels), list(labels.values()), from_matrix=True)
-    # An index of 0, 1, 2, ... is pandas' default, and the labels are then in the header.
-    named = frame.columns if list(frame.index) == list(range(len(index))) else frame.index
-    caution = (
-        "the table's row and column labels do not match one to one, so columns are taken in the order of the rows; "
-        "give both the same labels, or pass its to_numpy()"
-    )
-    cautions = [] if unlabelled else [caution]
-    return RawEdges(columns, rows, values, _square_size(shape), list(named), from_matrix=True, cautions=cautions)
+    senders = np.array([numbers[text] for text in header], np.int64)[columns]
+    return RawEdges(senders, rows, values, len(labels), list(labels.values()), from_matrix=True)

@@ -1,5 +1,6 @@
 """A graph stored as a list of edges."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import NoReturn, Self
 
@@ -16,45 +17,38 @@ from jgnnlimit._reductions.sparse import SparseEdges
 from jgnnlimit._reductions.tiles import take
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class SparseGraph(Graph):
     """A graph as a list of edges. Build one with `as_graph`.
 
     Edge e makes `senders[e]` a neighbour of `receivers[e]`, with weight `weights[e]`; a receiver equal to `size` marks
     an unused slot. `latents`, of shape (n, 1), holds each node's number in the graph that it came from. It holds the
-    latent points instead if `as_graph` was given any, in a point cloud, and in a draw with `Bernoulli(sparse=True)`.
+    latent points instead if `as_graph` was given any, in a point cloud, and in a draw with Bernoulli edges.
 
     `nodes` is a NumPy array of the nodes' labels, if they had any. It stays on the host: inside `jit` and other
     transformations, and in a graph that they return, it is None.
     """
 
+    senders: Array
+    receivers: Array
+    weights: Array
+    latents: Array
+    self_loops: bool
+    noise: Array | None = None
+    count: Array | None = None
+    sparsity: Array | None = None
     nodes: np.ndarray | None = None
-    _left_out = ("nodes",)  # As a static field, labels would be compared at each call, and compiled for anew.
+    numbers: Array | None = None
 
-    def __init__(
-        self,
-        senders: Array,
-        receivers: Array,
-        weights: Array,
-        latents: Array,
-        *,
-        self_loops: bool,
-        noise: Array | None = None,
-        count: Array | None = None,
-        sparsity: Array | None = None,
-        nodes: np.ndarray | None = None,
-        numbers: Array | None = None,
-    ) -> None:
-        self.senders, self.receivers, self.weights, self.latents = senders, receivers, weights, latents
-        self.self_loops, self.noise, self.count, self.sparsity = self_loops, noise, count, sparsity
-        self.nodes, self.numbers = nodes, numbers
+    _left_out = ("nodes",)  # As a static field, labels would be compared at each call, and compiled for anew.
 
     @property
     def dtype(self) -> np.dtype:
         return self.weights.dtype
 
     def shard(self, devices: Sequence[jax.Device] | None = None) -> Self:
-        """Refused: a sparse graph has no n² work to share."""
-        raise ValueError("a SparseGraph runs on one device; only LatentGraph and DenseGraph can be sharded")
+        """The graph itself: a list of edges has no n² work to share, and runs on one device."""
+        return self
 
     def as_edges(self, loops: bool | None = None) -> Edges:
         if loops is None:

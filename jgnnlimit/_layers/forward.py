@@ -7,7 +7,7 @@ must give the same outputs.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -24,26 +24,30 @@ from jgnnlimit._graphs.graphs import DenseGraph, Graph
 from jgnnlimit._graphs.on_graph import aggregate_on, neighbor_count, run_on_graph
 from jgnnlimit._layers.functions import check_not_training
 
-if TYPE_CHECKING:
-    from jgnnlimit._layers.network import MPGNN
-
 Signal = Callable[..., Array]
 # For a view of the edges, the number of neighbours that an `Aggregation` layer is handed.
 Count = Callable[[EdgeView | None], int]
 _TRIAL_NODES = 7
 
 
+class Network(Protocol):
+    """A pytree of layers, each with a method `aggregate`."""
+
+    @property
+    def layers(self) -> Any: ...
+
+
 def count_on(size: int, self_loops: bool) -> Count:
     return functools.partial(neighbor_count, size, self_loops)
 
 
-def trace_for_graph(net: "MPGNN", graph: Graph, features: Array) -> Program:
+def trace_for_graph(net: Network, graph: Graph, features: Array) -> Program:
     """The layers see all of the graph's rows at once, so they may also mix them."""
     inputs = jax.tree.map(lambda rows: jax.ShapeDtypeStruct(rows.shape, rows.dtype), (graph.latents, None, features))
     return _trace(net, None, inputs, graph.dtype, count_on(graph.size, graph.self_loops), one_node=False)
 
 
-def run_without_tracing(net: "MPGNN", graph: Graph, features: Array) -> list[Array]:
+def run_without_tracing(net: Network, graph: Graph, features: Array) -> list[Array]:
     """The features at each depth, with each aggregation computed as soon as a layer asks for it."""
 
     def aggregate(layer: int, *operands: Any) -> Array:
@@ -54,7 +58,7 @@ def run_without_tracing(net: "MPGNN", graph: Graph, features: Array) -> list[Arr
 
 
 def trace_for_nodes(
-    net: "MPGNN", signal: Signal, node_shapes: Sequence[Any], weight_dtype: Any, count: Count
+    net: Network, signal: Signal, node_shapes: Sequence[Any], weight_dtype: Any, count: Count
 ) -> Program:
     """The program of a single node, from its latent point and its noise. It serves every graph, and the limit.
 
@@ -82,7 +86,7 @@ def trace_for_nodes(
     )
 
 
-def _check_not_stacked(net: "MPGNN", trace: Callable[["MPGNN"], Program], error: Exception) -> None:
+def _check_not_stacked(net: Network, trace: Callable[[Network], Program], error: Exception) -> None:
     """Explain the `error` of a network whose weights all have one more axis, if it runs without that axis."""
     leading = {jnp.shape(weights)[:1] for weights in jax.tree.leaves(net)}
     if len(leading) != 1 or leading == {()}:
@@ -98,7 +102,7 @@ def _check_not_stacked(net: "MPGNN", trace: Callable[["MPGNN"], Program], error:
 
 
 def _trace(
-    net: "MPGNN",
+    net: Network,
     signal: Signal | None,
     inputs: Sequence[Any],
     weight_dtype: Any,
@@ -106,7 +110,7 @@ def _trace(
     one_node: bool,
     psi_at_target: bool = False,
 ) -> Program:
-    def forward(trainables: tuple["MPGNN", Signal | None], inputs: Sequence[Any]) -> list[Array]:
+    def forward(trainables: tuple[Network, Signal | None], inputs: Sequence[Any]) -> list[Array]:
         net, signal = trainables
         features = inputs[FEATURES] if signal is None else signal_at(signal, inputs[LATENTS], inputs[NOISE])
         return _forward(net, features, inputs[LATENTS], record, weight_dtype, count, psi_at_target)
@@ -115,7 +119,7 @@ def _trace(
 
 
 def _forward(
-    net: "MPGNN",
+    net: Network,
     features: Array,
     latents: Array | None,
     aggregate: Callable[..., Array],
@@ -142,7 +146,7 @@ def signal_at(signal: Signal, latents: Array, noise: Array | None) -> Array:
 
 
 def _first_mixing_layer(
-    net: "MPGNN", signal: Signal, node_shapes: Sequence[Any], weight_dtype: Any, psi_at_target: bool
+    net: Network, signal: Signal, node_shapes: Sequence[Any], weight_dtype: Any, psi_at_target: bool
 ) -> int | None:
     """The first layer whose output differs when it is traced for one node and for all rows, on a small random graph.
 

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import inspect
 import types
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -61,10 +60,7 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
 
 def attach(function: Any, name: str) -> Any:
     """Prepare a function or a callable pytree to be a module's attribute."""
-    function = as_pytree(function, name)
-    if isinstance(function, Function) and hides_weights(function):
-        warnings.warn(HIDDEN_WEIGHTS.format(name), stacklevel=3)
-    return nnx.data(function)
+    return nnx.data(as_pytree(function, name))
 
 
 def check_not_training(tree: PyTree, name: str, remedy: str) -> None:

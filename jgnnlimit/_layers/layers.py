@@ -10,12 +10,13 @@ from jax import Array
 
 from jgnnlimit import _checks
 from jgnnlimit._core.neighborhood import Message, Neighborhood
+from jgnnlimit._core.traced import ZERO_GUARD
 from jgnnlimit._layers.functions import attach
 from jgnnlimit._layers.modules import MLP, Score
 from jgnnlimit._layers.network import Layer
+from jgnnlimit._numerics import divide
 from jgnnlimit._reductions.edges import PairFunction
 from jgnnlimit._reductions.offers import offers
-from jgnnlimit._reductions.tiles import divide
 
 
 class MessageLayer(Layer):
@@ -186,9 +187,14 @@ class PowerMean(MessageLayer):
         def term(scale: Array, z: Array, w: Array) -> Array:
             # The weight goes under the power too: a tiny one must tame a huge ratio before it overflows.
             ratio = divide(absolute(z), scale)
-            if self.power > 1:
-                return _power(ratio * _power(w, 1 / self.power), self.power)
-            return w * _power(ratio, self.power)
+            if self.power <= 1:
+                return w * _power(ratio, self.power)
+            # A weight of 0 stays outside the power, where it keeps its slope. The cap keeps its term from 0 · inf.
+            with jax.named_scope(ZERO_GUARD):
+                inside, outside = jnp.where(w > 0, w, 1), jnp.where(w > 0, 1, w)
+                cap = jnp.where(w > 0, jnp.inf, float(jnp.finfo(ratio.dtype).max) ** (0.5 / self.power))
+                base = ratio * inside ** (1 / self.power)
+                return outside * _power(jnp.where(base > cap, cap, base), self.power)
 
         # Dividing by a scale near the result keeps the powers in range. The scale is the larger of two estimates. The
         # plain mean is far too low where a message is large and its weight small. The power mean taken relative to the
@@ -207,8 +213,9 @@ def _mean_weight(neighbors: Neighborhood) -> Array:
 
 
 def _power(base: Array, exponent: float) -> Array:
-    """base ** exponent, with a finite gradient at 0."""
-    return jnp.where(base <= 0, 0, jnp.where(base <= 0, 1, base) ** exponent)
+    """base ** exponent, whose first two derivatives at 0 are finite, and exact for an exponent of 2 or more."""
+    is_flat = base <= 0 if exponent < 2 else base < 0
+    return jnp.where(is_flat, 0, jnp.where(is_flat, 1, base) ** exponent)
 
 
 class CentralMoment(MessageLayer):

@@ -1,7 +1,6 @@
 """Networks: layers in sequence."""
 
 import itertools
-import warnings
 from collections.abc import Callable, Sequence
 
 import jax
@@ -68,7 +67,18 @@ LayerLike = Layer | Callable[[Neighborhood], Array]
 def as_layer(layer: LayerLike, name: str) -> Layer:
     if isinstance(layer, nnx.Module) and not isinstance(layer, Layer):
         raise TypeError(f"{name} must be a layer, such as Conv(psi), got {type(layer).__name__}; {_NODE_WISE}")
-    return layer if isinstance(layer, Layer) else _FunctionLayer(layer, name)
+    if not isinstance(layer, Layer):
+        return _FunctionLayer(layer, name)
+    _check_call(layer, Layer)
+    return layer
+
+
+def _check_call(module: nnx.Module, base: type) -> None:
+    if type(module).__call__ is not base.__call__:
+        raise TypeError(
+            f"{type(module).__name__} overrides __call__, which would be skipped: networks and limits run each layer's "
+            f"aggregate. Put what __call__ adds into a layer; {_NODE_WISE}"
+        )
 
 
 class MPGNN(nnx.Module):
@@ -151,15 +161,11 @@ def _is_variable(value: object) -> bool:
 
 
 def as_network(net: MPGNN | Layer) -> MPGNN:
-    if not isinstance(net, MPGNN | Layer):
+    if isinstance(net, Layer):
+        return MPGNN([net])
+    if not isinstance(net, MPGNN):
         raise TypeError(
             f"net must be an MPGNN or a layer, got {type(net).__name__}; convert a PyTorch module with from_pyg"
         )
-    for _, module in nnx.iter_modules(net):
-        if isinstance(module, MPGNN | Layer) and type(module).__call__ not in (MPGNN.__call__, Layer.__call__):
-            warnings.warn(
-                f"{type(module).__name__} overrides __call__, which a limit never runs: it reads each layer's "
-                f"aggregate. Put what __call__ adds into a layer; {_NODE_WISE}",
-                stacklevel=4,
-            )
-    return net if isinstance(net, MPGNN) else MPGNN([net])
+    _check_call(net, MPGNN)
+    return net

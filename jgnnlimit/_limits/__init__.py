@@ -1,8 +1,6 @@
-"""The limit: integration rules, suprema and the function itself.
+"""The limit of a network.
 
-To follow a call of `limit`, read `model_limit`, then `driver`, which chooses a `method` for means and one for maxima,
-and `solution`, which applies them layer by layer. The methods are in `integration`, `suprema` and `multiset`.
-
-A replicate is the same limit by an independent and no finer method, and the distance to it estimates the error. Where
-replicates would all err alike, `unresolved`, `diagnosis` and `check_sample` find that out, and the error is infinite.
+To follow `lim.error(x)`, read `limit`, the record that users hold, then `model_solver`, which calls `methods.solve` for
+the limit and again for each replicate, and `solution`, which runs the program at any points. The methods that stand in
+for P are in `means` and `suprema`. Where replicates would all err alike, `status` says so, and the error is infinite.
 """

@@ -12,7 +12,7 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,21 +24,23 @@ from jaxtyping import Float, PRNGKeyArray
 
 from jgnnlimit import _checks
 from jgnnlimit._core.program import Program, with_rows
+from jgnnlimit._core.traced import trace
 from jgnnlimit._graphs.on_graph import outputs_from_latents
 from jgnnlimit._graphs.sparse_graph import SparseGraph
 from jgnnlimit._layers.forward import Count, Signal, count_on, trace_for_nodes
-from jgnnlimit._layers.network import MPGNN, Layer, as_network
-from jgnnlimit._limits.base import Limit, Readout, precision
+from jgnnlimit._layers.network import MPGNN, Layer
 from jgnnlimit._limits.points import Points
-from jgnnlimit._limits.support import search_dim
+from jgnnlimit._limits.setup import Setup
+from jgnnlimit._limits.solver import Readout, Solver, check_readout, once, precision
+from jgnnlimit._limits.status import derivatives
+from jgnnlimit._models.mean_weight import mean_weight
 from jgnnlimit._models.models import RandomGraphModel
 from jgnnlimit._models.sparse_bernoulli import draw_sparse, known_ceiling
-from jgnnlimit._pytree import as_pytree, copied
 
 _SMALLER, _MORE = 8, 4  # The graphs of the check have an eighth of the nodes, and are four times as many.
 _SIGNIFICANT = 5  # By chance, the two sizes differ by so many standard errors about once in 10^5 means.
 _FEW_NODES = 100  # If fewer carry a mean, it depends on a tail that the sample has barely seen.
-_MOST_SAMPLES = 1 << 26
+_MOST_SAMPLES, _MOST_EDGES = 1 << 26, 1 << 28
 _WORK_OF_A_NODE = 2500  # A sampled node takes about as long as so many pairs of a limit function.
 _NO_MAXIMUM = "at bounded degree a maximum over all nodes is set by ever rarer neighbourhoods, which no sample shows"
 
@@ -80,7 +82,7 @@ def local_limit(
 ) -> "LocalLimit":
     """The law of a typical node's latent point and output, on ever larger graphs whose mean degree stays fixed.
 
-    Sums and degrees have a limit here. A warning says if the sampled graphs are too small to show it.
+    Sums and degrees have a limit here. If the sampled graphs are too small to show it, a mean's error is infinite.
 
     Args:
         net: A network, or one layer.
@@ -102,17 +104,13 @@ def local_limit(
     return LocalLimit(net, model, signal, key, nodes, graphs)
 
 
-class LocalLimit(Limit):
+class LocalLimit(Setup):
     """The law that a network's outputs converge to at bounded degree. Build one with `local_limit`.
 
     `latents`, of shape (samples, dim), and `outputs`, of shape (samples, width), belong to typical nodes of an infinite
     graph. `expect` and `readout("mean")` can be differentiated in the network and the signal, but not in the model.
     `pooled_error` and `convergence_study` take a law in place of a limit.
     """
-
-    model: RandomGraphModel
-    rule = None
-    resolution = 0
 
     def __init__(
         self, net: MPGNN | Layer, model: RandomGraphModel, signal: Signal, key: Array, nodes: int, graphs: int
@@ -121,111 +119,140 @@ class LocalLimit(Limit):
         self.nodes = _checks.integer(nodes, "nodes", minimum=256, maximum=_MOST_SAMPLES // 16)
         # With fewer graphs, their spread would be too uncertain for a standard error.
         self.graphs = _checks.integer(graphs, "graphs", minimum=16, maximum=_MOST_SAMPLES // self.nodes)
-        self.net, self.model, self.signal = copied((as_network(net), model, as_pytree(signal, "signal")))
         self.key = _checks.one_key(key)
-        self._large, self._small = _graph_size(model, self.nodes), _graph_size(model, self.nodes // _SMALLER)
-        self._take_snapshot()
-        latents, _ = self.traced_model.node_shapes()
-        self.point = jax.ShapeDtypeStruct(latents.shape[1:], latents.dtype)
-        for step in self.program.aggregations:
-            if step.operation.kind == "max" and step.operation.view == "everyone":
-                raise ValueError(f"layers[{step.layer}]: {_NO_MAXIMUM}; pool by the mean")
-        self._remembered("samples", self._draw_samples, even_traced=True)
-        for note in self.notes:
-            warnings.warn(note, stacklevel=3)
+        self._sizes = _graph_size(model, self.nodes), _graph_size(model, self.nodes // _SMALLER)
+        if not _fits(model, self._sizes[0], self.graphs):
+            raise ValueError(
+                f"{self.graphs} graphs of {self.nodes} nodes would have over 2^28 edges at this degree; lower graphs= "
+                "or nodes=, or use limit, which graphs of so large a degree come near to"
+            )
+        super().__init__(net, model, signal)
 
     @property
     def latents(self) -> Float[Array, "samples dim"]:
-        return lax.collapse(self._samples[0].latents, 0, 2)
+        return lax.collapse(self._sampler.samples[0].latents, 0, 2)
 
     @property
-    def outputs(self) -> Float[Array, "samples width"]:  # type: ignore[override]
-        return lax.collapse(self._samples[0].outputs, 0, 2)
+    def outputs(self) -> Float[Array, "samples width"]:
+        return lax.collapse(self._sampler.samples[0].outputs, 0, 2)
+
+    def __call__(
+        self, x: Float[ArrayLike, "*batch dim"], noise: ArrayLike | None = None
+    ) -> Float[Array, "*batch width"]:
+        """The output of a network that pools over the nodes, which is the same at every x."""
+        self.solver.outputs(Points(jnp.zeros((1, 1))))  # This refuses any other network.
+        return jnp.broadcast_to(self.readout("mean"), (*np.shape(x)[:-1], self.program.widths[-1]))
 
     def expect(self, fn: Callable[[Array, Array], ArrayLike]) -> Expectation:
         """The mean of `fn(x, z)`, a number or an array, over a typical node's latent point x and its output z."""
-        found, notes = self._expect(fn)
-        for note in notes:
-            warnings.warn(note, stacklevel=2)
-        return found
+        return _warning_of(*self._sampler.expect(fn))
 
-    # The rest serves the study and the theory.
+    def readout(self, kind: Readout) -> Float[Array, " width"]:
+        """The "mean" of the outputs. It is NaN in a channel whose error is infinite."""
+        sampler = self._sampler
+        value, _ = sampler.readout(check_readout(kind))
+        return jnp.where(jnp.isinf(_warning_of(*sampler.mean_output).error), jnp.nan, value)
 
     @property
-    def notes(self) -> tuple[str, ...]:
-        return self._mean_output[1]
+    def _sampler(self) -> "_Sampler":
+        return self.solver  # type: ignore[return-value]
 
-    def estimate(self, values: ArrayLike, others: Sequence[ArrayLike]) -> Array:
-        return self._mean_output[0].error.max()
+    def _check_program(self) -> None:
+        if self.program.uses("apply"):
+            raise ValueError("local_limit does not take an Aggregation; write the layer with means, sums and maxima")
+        for step in self.program.aggregations:
+            if step.operation.kind == "max" and step.operation.view == "everyone":
+                raise ValueError(f"layers[{step.layer}]: {_NO_MAXIMUM}; pool by the mean")
 
-    def refined(self, budget: float) -> Self | None:
-        if 4 * self.graphs * self.nodes * _WORK_OF_A_NODE > budget:
-            return None
-        return self.with_fields(graphs=4 * self.graphs, resolution=self.resolution + 1)
-
-    def model_for(self, size: int) -> RandomGraphModel:
-        return self.trace_again(size=size)[1] if search_dim(self.model) is None else self.traced_model
-
-    def _outputs(self, points: Points, wanted: Sequence[int], quickly: bool = False) -> Sequence[Array]:
-        if self.program.outputs[-1] in self.program.per_node:
-            raise ValueError(
-                "at bounded degree a node's output stays random, so it has no limit to be compared with; use "
-                'law.expect, pooled_error or readout="mean", or pool inside the network'
-            )
-        return [with_rows(self.pooled("mean")[None], len(points.latents))]
-
-    def pooled(self, kind: Readout) -> Array:
-        if kind == "max":
-            raise ValueError(f'{_NO_MAXIMUM}; use the readout "mean"')
-        return self._mean_output[0].value
+    def _solver(self) -> "_Sampler":
+        return _Sampler(self.program, self.traced_model, self.key, self._sizes, self.graphs)
 
     def _trace(self, *, count: Count | None = None, size: int | None = None) -> tuple[Program, Any]:
         model, count = self.model.traced(size or self.nodes), count or count_on(self.nodes, self.model.self_loops)
         shapes = model.node_shapes()
         return trace_for_nodes(self.net, self.signal, shapes, shapes[0].dtype, count), model
 
-    @property
-    def _samples(self) -> tuple[_Sample, _Sample]:
-        """The graphs that stand for the law, and the smaller ones that check them."""
-        return self._remembered("samples", self._draw_samples)
 
-    @property
-    def _mean_output(self) -> tuple[Expectation, tuple[str, ...]]:
-        return self._remembered("mean output", lambda: self._expect(lambda x, z: z))
+def _warning_of(found: Expectation, notes: Sequence[str]) -> Expectation:
+    for note in notes:
+        warnings.warn(note, stacklevel=3)
+    return found
 
-    def _draw_samples(self) -> tuple[_Sample, _Sample]:
-        large = _draw_graphs(self.traced_model, self.key, self._large, self.graphs)
-        small = _draw_graphs(self.traced_model, self.key, self._small, _MORE * self.graphs)
-        return _run(self.program, large), _run(self.program, small)
 
-    def _expect(self, fn: Callable[[Array, Array], ArrayLike]) -> tuple[Expectation, tuple[str, ...]]:
-        at_each_node = jax.vmap(jax.vmap(lambda x, z: _checks.floating(fn(x, z))))
+class _Sampler(Solver):
+    """The `samples` are the graphs that stand for the law, and the smaller ones that check them."""
+
+    def __init__(
+        self, program: Program, model: RandomGraphModel, key: Array, sizes: Sequence[_GraphSize], graphs: int
+    ) -> None:
+        self.program, self.model, self.key, self.sizes, self.graphs = program, model, key, sizes, graphs
+        self.is_concrete = _checks.is_concrete(program, model, key)
+        counts = zip(sizes, (graphs, _MORE * graphs), strict=True)
+        self.samples = [_run(program, _draw_graphs(model, key, size, count)) for size, count in counts]
+
+    def expect(self, fn: Callable[[Array, Array], ArrayLike]) -> tuple[Expectation, tuple[str, ...]]:
+        """The mean, and outside `jit` a sentence on each reason why its error is infinite."""
+
+        def at_node(x: Array, z: Array) -> Array:
+            return _checks.floating(fn(x, z))
+
         with jax.default_matmul_precision("highest"):
-            values = [at_each_node(*sample) for sample in self._samples]
+            values = [jax.vmap(jax.vmap(at_node))(*sample) for sample in self.samples]
         found, depends_on_size, rests_on_few = _summarise(*values)
+        node = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape[2:], array.dtype), self.samples[0])
+        function = trace(jax.tree_util.Partial(at_node), *node)
+        value = derivatives.of_expectation(found.value, self.program, self.model, function)
         causes = {
-            f"differs between graphs of {self.nodes} and of {self.nodes // _SMALLER} nodes; raise nodes=. If the "
-            "difference stays, it has no limit, like a sum over all nodes": depends_on_size,
+            f"differs between graphs of {self.sizes[0].nodes} and of {self.sizes[1].nodes} nodes; raise nodes=. If "
+            "the difference stays, it has no limit, like a sum over all nodes": depends_on_size,
             "is carried by a few nodes far out in its tail; raise graphs=, or bound the function": rests_on_few,
         }
         flagged = [cause for cause, where in causes.items() if _checks.is_concrete(where) and where.any()]
-        return found, tuple(f"The local limit cannot tell a mean that {cause}." for cause in flagged)
+        notes = tuple(f"The local limit cannot tell a mean that {cause}." for cause in flagged)
+        return Expectation(value, found.error), notes
+
+    @once
+    def mean_output(self) -> tuple[Expectation, tuple[str, ...]]:
+        return self.expect(lambda x, z: z)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return self.mean_output[1]
+
+    def outputs(self, points: Points, depths: Sequence[int] = (-1,), *, quickly: bool = False) -> list[Array]:
+        if self.program.outputs[-1] in self.program.per_node:
+            raise ValueError(
+                "at bounded degree a node's output stays random, so it has no limit to be compared with; use "
+                'law.expect, pooled_error or readout="mean", or pool inside the network'
+            )
+        return [with_rows(self.mean_output[0].value[None], len(points.latents))]
+
+    def error(self, points: Points) -> tuple[Array, None]:
+        return self.readout_error("mean")
+
+    def readout(self, kind: Readout) -> tuple[Array, None]:
+        if kind == "max":
+            raise ValueError(f'{_NO_MAXIMUM}; use the readout "mean"')
+        return self.mean_output[0].value, None
+
+    def readout_error(self, kind: Readout) -> tuple[Array, None]:
+        return self.mean_output[0].error.max(), None
+
+    def refined(self, budget: float) -> "_Sampler | None":
+        graphs, size = 4 * self.graphs, self.sizes[0]
+        if graphs * size.nodes * _WORK_OF_A_NODE > budget or not _fits(self.model, size, graphs):
+            return None
+        finer = _Sampler(self.program, self.model, self.key, self.sizes, graphs)
+        finer.resolution = self.resolution + 1
+        return finer
 
 
-def check_degree_grows(model: RandomGraphModel) -> None:
-    """Refer a user of `limit` to `local_limit` if the mean degree is bounded.
-
-    A sparsity function only draws a warning, as one may want to study how its graphs miss the limit.
-    """
-    if model.degree_trend() == "growing":
-        return
-    message = (
-        "the mean degree is bounded, so a node's output stays random, and graphs do not converge to this limit, which "
-        "needs a growing degree; use local_limit(net, model, signal, key)"
-    )
-    if model.edges is not None and model.edges.mean_degree is not None:
-        raise ValueError(message)
-    warnings.warn(message, stacklevel=4)
+def _fits(model: RandomGraphModel, size: _GraphSize, graphs: int) -> bool:
+    """Whether the edges of so many graphs fit in memory. The bound on W mostly spares the integral of it."""
+    pairs = graphs * size.nodes**2
+    if pairs * size.largest_chance <= _MOST_EDGES:
+        return True
+    return pairs * size.sparsity * mean_weight(model.kernel, model.distribution) <= _MOST_EDGES
 
 
 def _check_model(model: RandomGraphModel) -> None:

@@ -1,25 +1,26 @@
 """Weighted points that stand for P, and the edges from them to any other points."""
 
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from jgnnlimit._core.aggregation import AggregationOp
+from jgnnlimit._core.aggregation import AggregationOp, has_loops
 from jgnnlimit._core.program import LATENTS, NOISE, Values
 from jgnnlimit._graphs.nearest import ShareKernel
 from jgnnlimit._models.models import RandomGraphModel
-from jgnnlimit._models.point_clouds import is_pointwise
-from jgnnlimit._pytree import PyTreeObject
+from jgnnlimit._numerics import namespace
+from jgnnlimit._pytree import PyTree, PyTreeObject
+from jgnnlimit._reductions.balls import nearby_order
 from jgnnlimit._reductions.edges import Edges
 from jgnnlimit._reductions.everyone import EveryoneEdges
 from jgnnlimit._reductions.latent import BernoulliEdges, ExpectedEdges, KernelEdges
-from jgnnlimit._reductions.offers import Local, Positive, offers
-from jgnnlimit._reductions.tiles import take
+from jgnnlimit._reductions.offers import Kernel, Local, Positive, is_ball, offers
 
-MANY_POINTS = 20_000  # Among more, it pays to put nearby points together and to visit only those in reach.
+MANY_POINTS = 20_000  # A block of targets takes some tens of milliseconds among so many.
+_MANY_IN_BALLS = 4096
 
 
 class Points(NamedTuple):
@@ -46,21 +47,26 @@ def as_targets(model: RandomGraphModel, latents: Array) -> Array:
     return model.kernel.with_radii(latents) if isinstance(model.kernel, ShareKernel) else latents
 
 
-@jax.jit
-def nearby_first(latents: Array) -> Array:
-    """An order in which nearby points come together: the Morton order (Z-order) of their first three coordinates."""
-    latents = lax.stop_gradient(latents[:, :3])
-    dim, low = latents.shape[1], latents.min(0)
-    bits = 30 // dim
-    cells = ((latents - low) / (latents - low).max() * (2**bits - 1)).astype("uint32")[..., None]
-    digits = (cells >> np.arange(bits, dtype="uint32")) & 1
-    places = (np.arange(bits) * dim + np.arange(dim)[:, None]).astype("uint32")  # The axes' bits are interleaved.
-    return jnp.argsort((digits << places).sum((1, 2), dtype="uint32"))
+def with_measured_balls(model: RandomGraphModel, nodes: Callable[[RandomGraphModel], Points]) -> RandomGraphModel:
+    """Let a `ShareKernel` find its radii from the rule's `nodes`, so that replicates show their error."""
+    if not isinstance(model.kernel, ShareKernel):
+        return model
+    points, _, masses = nearby_together(nodes(model))
+    return model.with_fields(kernel=model.kernel.replace(points=points, masses=masses))
 
 
-def arranged(points: Points) -> Points:
-    """Many points with one row each, reordered so that a local kernel can skip whole tiles of them."""
-    return take(points, nearby_first(points.latents)) if len(points.latents) > MANY_POINTS else points
+def visits_only_reach(kernel: Kernel, count: int) -> bool:
+    """Whether it pays, among so many points, to put nearby ones together and to visit only those in reach."""
+    return offers(kernel, Local) and count > (_MANY_IN_BALLS if is_ball(kernel) else MANY_POINTS)
+
+
+def reordered(rows: PyTree, order: Any) -> PyTree:
+    xp = namespace(rows, order)
+    return jax.tree.map(lambda array: jax.device_put(xp.asarray(array)[order]), rows)
+
+
+def nearby_together(points: Points) -> Points:
+    return reordered(points, nearby_order(points.latents))  # type: ignore[no-any-return]
 
 
 class Connectivity(PyTreeObject):
@@ -80,9 +86,10 @@ class Connectivity(PyTreeObject):
         everyone = view == "everyone" or aggregation.is_pooling or not (aggregation.weighted or drawn)
         self.weights = "everyone" if everyone else "drawn" if drawn else "kernel"
         self.kernel, self.side, self.has_tails = model.kernel, model.side, not model.distribution.is_bounded()
-        loops = (model.self_loops if view is None else view != "no_loops") and not everyone
+        self.is_pooling = aggregation.is_pooling
+        loops = has_loops(view, model.self_loops) and not everyone
         may_be_isolated = not offers(model.kernel, Positive)
-        self.is_pointwise = is_pointwise(model) and not everyone
+        self.is_pointwise = model.is_pointwise and not everyone
         if self.is_pointwise:  # All neighbours are like loops.
             self.has_loop = True
         elif drawn:
@@ -92,12 +99,16 @@ class Connectivity(PyTreeObject):
             loop_matters = aggregation.kind != "mean" or (is_sum and may_be_isolated)
             self.has_loop = loops and view == "unit_loops" and not model.self_loops and loop_matters
 
+    def is_cheap(self, sources: int) -> bool:
+        """Whether a whole block of targets costs less than a compilation."""
+        return not self.is_pooling and (sources <= MANY_POINTS or is_ball(self.kernel))
+
     def to_measure(self, targets: Array, sources: Array, masses: Array) -> Edges:
         """Edges to weighted points. Under Bernoulli edges, a share W of each point is present."""
         if self.weights == "everyone":
             return EveryoneEdges(len(targets), masses)
         kind = KernelEdges if self.weights == "kernel" else ExpectedEdges
-        skips_far = offers(self.kernel, Local) and len(sources) > MANY_POINTS
+        skips_far = visits_only_reach(self.kernel, len(sources))
         return kind(self.kernel, targets, sources, masses, side=self.side, skips_far=skips_far)
 
     def to_sample(self, targets: Array, sources: Array, tags: Array) -> Edges:

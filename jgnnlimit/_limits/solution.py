@@ -1,137 +1,190 @@
-"""The limit of a program: one table for each aggregation, made from the first layer to the last."""
+"""A solved limit: one table for each aggregation, with which the program runs at any points.
+
+A method stands in for P with finitely many points. For each aggregation of its kind it makes a table of what those
+points send, and the table then answers at any target, with a value and its status.
+"""
 
 import functools
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Sequence
+from typing import NamedTuple, Self
 
-import jax
+import numpy as np
 from flax import struct
-from jax import Array, lax
-from jax.tree_util import Partial
+from jax import Array
 
-from jgnnlimit._core.aggregation import AggregationOp, Kind
-from jgnnlimit._core.program import NOISE, Program, Step, Values, naming, with_rows
-from jgnnlimit._limits.method import Below, Method, Query, Table
+from jgnnlimit._core.aggregation import AggregationOp
+from jgnnlimit._core.blocks import MOST_ROWS, in_blocks
+from jgnnlimit._core.program import NOISE, Program, Step, Values, with_rows
 from jgnnlimit._limits.points import Connectivity, Points, as_targets
-from jgnnlimit._limits.pointwise import Pointwise
-from jgnnlimit._limits.second_derivative import warning_of_second_derivative
+from jgnnlimit._limits.status.causes import Status, in_layer, worst
 from jgnnlimit._models.models import RandomGraphModel
+from jgnnlimit._pytree import PyTree, PyTreeObject
+from jgnnlimit._reductions.offers import is_ball
+
+
+class Query(NamedTuple):
+    """One aggregation at some targets."""
+
+    aggregation: AggregationOp
+    connectivity: Connectivity
+    targets: Array
+    operands: tuple[Array, ...]
+    own_sent: Array | None = None  # What the targets themselves send, if the table asked for it.
+
+    def with_equal_rows(self) -> "Query":
+        """Repeat each target for each draw of its noise, if some operand depends on that."""
+        own_sent = () if self.own_sent is None else (self.own_sent,)
+        rows = max(len(values) for values in (self.targets, *own_sent, *self.aggregation.own_rows(self.operands)))
+        pairs = zip(self.operands, self.aggregation.own, strict=True)
+        operands = tuple(with_rows(operand, rows) if own else operand for operand, own in pairs)
+        repeated = (with_rows(values, rows) for values in own_sent)
+        return Query(self.aggregation, self.connectivity, with_rows(self.targets, rows), operands, *repeated)
+
+    def in_blocks(self, function: Callable[["Query"], PyTree], *read: PyTree) -> PyTree:
+        """`function(self)`, with the targets cut into blocks of one size unless it reads a tracer, as in `read`."""
+        if max(map(len, self.aggregation.own_rows(self.operands)), default=0) > len(self.targets):
+            return self.with_equal_rows().in_blocks(function, *read)
+        own = [operand if is_own else None for operand, is_own in zip(self.operands, self.aggregation.own, strict=True)]
+
+        def on_block(rows: tuple[Array, Array | None, list[Array | None]], *_: PyTree) -> PyTree:
+            targets, own_sent, parts = rows
+            operands = tuple(whole if part is None else part for part, whole in zip(parts, self.operands, strict=True))
+            return function(self._replace(targets=targets, own_sent=own_sent, operands=operands))
+
+        most = np.inf if is_ball(self.connectivity.kernel) else MOST_ROWS  # A ball has no faster path for many rows.
+        return in_blocks(on_block, (self.targets, self.own_sent, own), self, *read, most=most)
+
+
+class Table(PyTreeObject):
+    """What a method keeps of one aggregation."""
+
+    def answer(self, query: Query, solution: "Solution", *, with_status: bool) -> tuple[Array, Status]:
+        """The aggregation at the query's targets, and its status, which may be None unless it is asked for."""
+        raise NotImplementedError
+
+    @property
+    def has_status(self) -> bool:
+        return False
+
+    def tries_own_point(self) -> bool:
+        """Whether `answer` would like `own_sent`, to try y = x."""
+        return False
+
+
+class Nodes:
+    """Points, and what has been computed at them so far: the costly values, and the status of each aggregation."""
+
+    def __init__(self, points: Points, *, with_status: bool = False) -> None:
+        self.points, self.with_status = points, with_status
+        self.values: Values = points.as_inputs()
+        self.statuses: dict[int, Status] = {}
+        self.ring_members = functools.cache(lambda rings: rings.members(points))
+        self._targets: Array | None = None
+
+    def targets(self, model: RandomGraphModel) -> Array:
+        if self._targets is None:
+            self._targets = as_targets(model, self.points.latents)
+        return self._targets
 
 
 class Solution(struct.PyTreeNode):
-    """To find any value at any points, run the program there, and let the tables do the aggregations."""
-
     program: Program
     model: RandomGraphModel
     tables: dict[int, Table]
-    pooled: Values  # The results of the poolings, which are the same at every point.
-    nesting: int = struct.field(pytree_node=False)  # How many max layers may climb inside one another.
+    pooled: dict[int, tuple[Array, Status]]  # The results of the poolings, which are the same at every point.
     reading_own: frozenset[int] = struct.field(pytree_node=False)  # The aggregations in which a node hears itself.
     noisy: frozenset[int] = struct.field(pytree_node=False)  # The values that depend on a node's own noise.
 
-    def at(
-        self,
-        points: Points,
-        wanted: Sequence[int],
-        *,
-        nesting: int = 3,
-        in_climb: bool = False,
-        known: Values | None = None,
-    ) -> list[Array]:
-        """The `wanted` values. `known` holds those found at these points before, and gains the costly ones."""
-        nesting_of = dict.fromkeys(wanted, min(nesting, self.nesting))
-        for step in reversed(self.program.steps):  # Each maximum leaves one climb fewer to those that it reads.
-            if step.output in nesting_of:
-                is_max = getattr(step.operation, "kind", None) == "max"
-                left = nesting_of[step.output] - is_max
-                nesting_of |= {index: max(left, nesting_of.get(index, 0)) for index in step.inputs}
+    @classmethod
+    def without_tables(cls, program: Program, model: RandomGraphModel) -> Self:
+        reading_own = _reading_own(program, model)
+        return cls(program, model, {}, {}, reading_own, _noisy_values(program, reading_own))
+
+    @property
+    def has_status(self) -> bool:
+        """False if static facts show that nothing can be unresolved."""
+        return any(table.has_status for table in self.tables.values()) or any(
+            status is not None for _, status in self.pooled.values()
+        )
+
+    def run(self, nodes: Nodes, wanted: Sequence[int]) -> list[Array]:
+        """The `wanted` values at the nodes, which keep them. A value that is the same at all has a single row."""
 
         def reads(step: Step) -> Sequence[int]:
-            tries_own = self.tables[step.output].tries_own_point(nesting_of[step.output])
-            reads_own = step.output in self.reading_own or (tries_own and step.inputs[0] not in self.noisy)
-            return step.inputs if reads_own else step.inputs[1:]
-
-        targets = functools.cache(lambda: as_targets(self.model, points.latents))
+            tries_own = self.tables[step.output].tries_own_point() and step.inputs[0] not in self.noisy
+            return step.inputs if tries_own or step.output in self.reading_own else step.inputs[1:]
 
         def aggregate(step: Step, values: Values) -> Array:
             own_sent = values[step.inputs[0]] if len(reads(step)) == len(step.inputs) else None
-            query = self.query(step, targets(), [values[index] for index in step.inputs[1:]], own_sent)
-            result = self.tables[step.output].answer(query, self.below(step, nesting_of[step.output], in_climb))
-            return self.result_of(step, result)
+            query = self.query(step, nodes.targets(self.model), [values[index] for index in step.inputs[1:]], own_sent)
+            result, nodes.statuses[step.output] = self.tables[step.output].answer(
+                query, self, with_status=nodes.with_status
+            )
+            return result
 
-        known = {} if known is None else known
-        known |= points.as_inputs() | self.pooled
-        return self.program.run(wanted, known, aggregate, reads, {*self.tables, *self.program.outputs})
+        for index, (result, status) in self.pooled.items():
+            nodes.values[index], nodes.statuses[index] = result, status
+        return self.program.run(wanted, nodes.values, aggregate, reads, {*self.tables, *self.program.outputs})
 
-    def outputs(self, points: Points, wanted: Sequence[int], nesting: int = 3) -> list[Array]:
-        """As `at`, with a row for each point even where all rows are equal."""
-        results = self.at(points, wanted, nesting=nesting)
-        return [with_rows(values, max(len(values), len(points.latents))) for values in results]
+    def status(self, nodes: Nodes, wanted: int) -> Status:
+        """The status of a value that `run` has found: the worst of the aggregations that enter it at the same node."""
+        needed, found = {wanted}, []
+        for step in reversed(self.program.steps if nodes.with_status else ()):
+            if step.output in needed:
+                needed.update(_own_inputs(step, self.reading_own))
+                if (status := nodes.statuses.get(step.output)) is not None:
+                    found.append(in_layer(worst([status]), step.layer))
+        return worst(found)
 
-    def for_a_climb(self) -> "Solution":
-        """The same solution, with derivatives only in the points, and with no `stop_gradient` of the user's."""
-        return lax.stop_gradient(self.replace(program=self.program.with_true_slope))
+    def with_pooled(self, step: Step, nodes: Nodes) -> "Solution":
+        """Replace a pooling's table by its answer, which any one of the nodes gets."""
+        query = self.query(step, nodes.points.latents[:1], self.run(nodes, step.inputs[1:]))
+        tables = dict(self.tables)
+        answer = tables.pop(step.output).answer(query, self, with_status=nodes.with_status)
+        return self.replace(tables=tables, pooled=self.pooled | {step.output: answer})
 
-    def result_of(self, step: Step, values: Array) -> Array:
-        """An aggregation's values, as the layers above take them."""
-        is_supremum = step.operation.kind == "max" and not Connectivity(self.model, step.operation).is_pointwise
-        return warning_of_second_derivative(values, self.model) if is_supremum else values
-
-    def query(self, step: Step, targets: Array, operands: Sequence[Array], own_sent: Array | None) -> Query:
+    def query(self, step: Step, targets: Array, operands: Sequence[Array], own_sent: Array | None = None) -> Query:
         return Query(step.operation, Connectivity(self.model, step.operation), targets, tuple(operands), own_sent)
 
-    def below(self, step: Step, nesting: int, in_climb: bool) -> Below:
-        sent_at = Partial(_sent_at, self, _Static(step.inputs[0]))
-        return Below(self.model, sent_at, nesting, in_climb, self.program.precedes_neighbors(step.inputs[0]))
+
+class Method(PyTreeObject):
+    """A way to compute one kind of aggregation in the limit: means, maxima or general functions."""
+
+    def points(self, model: RandomGraphModel) -> Points:
+        """The points that stand for P."""
+        raise NotImplementedError
+
+    def tabulate(self, solution: Solution, step: Step, sources: Nodes) -> Table:
+        """The table of an aggregation. `solution` holds those before it, and `sources` are this method's points."""
+        raise NotImplementedError
+
+    def replicates(self, model: RandomGraphModel, program: Program) -> Sequence[Self]:
+        """Methods that err independently of this one, and no less. An exact method has none."""
+        return []
+
+    def error(self, distances: Array, rounding: Array, model: RandomGraphModel, program: Program) -> Array:
+        """This method's error, from the limit's distance to each replicate, and the size of one rounding."""
+        return distances.max() + rounding
+
+    def size(self, model: RandomGraphModel) -> float:
+        """Roughly how many targets its points amount to, for the layers below."""
+        raise NotImplementedError
+
+    def cost(self, model: RandomGraphModel, program: Program, targets: float) -> float:
+        """Roughly how many pairs' worth of work one layer takes, if it is needed at so many targets."""
+        return self.size(model) * targets
 
 
-@jax.tree_util.register_static
-class _Static(int):
-    """A number that stays a Python integer inside a pytree."""
-
-
-def _sent_at(solution: Solution, sent: int, points: Points, *, nesting: int, in_climb: bool = False) -> Array:
-    solution = solution.for_a_climb() if in_climb else solution
-    return with_rows(solution.at(points, [int(sent)], nesting=nesting, in_climb=in_climb)[0], len(points.latents))
-
-
-def solve(program: Program, model: RandomGraphModel, methods: Mapping[Kind, Method]) -> Solution:
-    """Make the tables, from the first aggregation to the last.
-
-    Each method's points carry their values up through the layers, so the work is linear in the depth.
-    """
-    nesting, reading_own = methods["max"].nesting if "max" in methods else 0, _reading_own(program, model)
-    solution = Solution(program, model, {}, {}, nesting, reading_own, _noisy_values(program, reading_own))
-    points = {kind: method.points(model) for kind, method in methods.items() if program.uses(kind)}
-    known: dict[Kind, Values] = {kind: {} for kind in points}
-    for step in program.aggregations:
-        if Connectivity(model, step.operation).is_pointwise:
-            solution = solution.replace(tables=solution.tables | {step.output: Pointwise(model, step.operation)})
-            continue
-        kind: Kind = step.operation.kind
-        method, sources = methods[kind], points[kind]
-        # Only a maximum is needed at its own points right away, to find its peaks. A pooling reads no node's rows.
-        inputs = step.inputs if kind == "max" or step.operation.is_pooling else step.inputs[:1]
-        sent, *operands = solution.at(sources, inputs, nesting=method.nesting_below, known=known[kind])
-        query = solution.query(step, sources.latents, operands, None)
-        below = solution.below(step, min(nesting, 1), in_climb=False)
-        with naming(step.layer):
-            table, at_sources = method.tabulate(sources, sent, query, below)
-            if step.operation.is_pooling:
-                pooled = table.reduce(query._replace(targets=sources.latents[:1]), below.replace(nesting=nesting))
-                solution = solution.replace(pooled=solution.pooled | {step.output: solution.result_of(step, pooled)})
-                continue
-        solution = solution.replace(tables=solution.tables | {step.output: table})
-        if at_sources is not None:
-            known[kind][step.output] = solution.result_of(step, at_sources)
-    return solution
+def _own_inputs(step: Step, reading_own: Container[int]) -> Sequence[int]:
+    """What a step reads at the node itself. What a node sends comes back to it only through a loop."""
+    skips_sent = isinstance(step.operation, AggregationOp) and step.output not in reading_own
+    return step.inputs[1:] if skips_sent else step.inputs
 
 
 def _noisy_values(program: Program, reading_own: Container[int]) -> frozenset[int]:
-    """The values that depend on a node's own noise. What a node sends comes back to it only through a loop."""
     noisy = {NOISE}
     for step in program.steps:
-        skips_sent = isinstance(step.operation, AggregationOp) and step.output not in reading_own
-        if not noisy.isdisjoint(step.inputs[1:] if skips_sent else step.inputs):
+        if not noisy.isdisjoint(_own_inputs(step, reading_own)):
             noisy.add(step.output)
     return frozenset(noisy)
 

@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from jgnnlimit import _checks
+from jgnnlimit._distributions.base import Atomic, Distribution
 from jgnnlimit._graphs.kernels import gram, traced_kernel
-from jgnnlimit._models.distribution_base import Atomic, Distribution
 from jgnnlimit._reductions.offers import Kernel, offers
 
 _MOST_ATOMS = 4096

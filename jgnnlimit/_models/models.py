@@ -13,13 +13,14 @@ from jax import Array
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from jgnnlimit import _checks
+from jgnnlimit._distributions.base import Atomic, Boxed, Distribution
+from jgnnlimit._distributions.distributions import Density, Discrete, as_distribution
+from jgnnlimit._distributions.surface import Surface
 from jgnnlimit._graphs.drawn import BernoulliGraph, BlockGraph, WeightedGraph
 from jgnnlimit._graphs.graphs import Graph, LatentGraph
-from jgnnlimit._graphs.kernels import BlockKernel, as_kernel, traced_kernel
-from jgnnlimit._models.distribution_base import Atomic, Boxed, Distribution
-from jgnnlimit._models.distributions import Density, Discrete, as_distribution
+from jgnnlimit._graphs.kernels import BlockKernel, RadialKernel, as_kernel, traced_kernel
 from jgnnlimit._models.mean_weight import mean_weight
-from jgnnlimit._models.sparse_bernoulli import draw_sparse, known_ceiling, static_sparsity
+from jgnnlimit._models.sparse_bernoulli import draw_sparse, known_ceiling, list_is_faster
 from jgnnlimit._pytree import PyTreeObject, as_pytree
 from jgnnlimit._reductions.offers import Kernel, offers
 
@@ -31,12 +32,12 @@ class Bernoulli(PyTreeObject):
     """Join each pair with probability `sparsity` · W(x, y). An edge has weight 1, and a missing edge is no neighbour.
 
     The limit does not depend on the sparsity α, and is reached when n α / ln n grows without bound. If the
-    mean degree stays fixed, use `local_limit`.
+    mean degree stays fixed, use `local_limit`. A large graph with few edges is drawn as a list of them.
 
     Args:
         sparsity: A number in (0, 1], or a function α(n) of the number of nodes.
-        sparse: Draw and store the graph as a list of edges, in time and memory proportional to α n², times the largest
-            entry for a block model. Its law is the same, but a key draws other edges.
+        sparse: Always draw a list of edges, in time and memory proportional to α n², times the largest entry for a
+            block model. Its law is the same, but a key may draw other edges.
         mean_degree: In place of the sparsity, the mean degree c at every size: α(n) = c / (n ∬ W dP dP). The graph is
             then always a list of edges. The integral is exact for blocks, and otherwise sampled. Its standard error
             is about 0.1%, and up to 1% for a very narrow kernel.
@@ -55,11 +56,11 @@ class Bernoulli(PyTreeObject):
         self.sparsity = as_pytree(sparsity, "sparsity") if callable(sparsity) else _sparsity(sparsity)
         self.sparse = bool(sparse) or mean_degree is not None
         if self.sparse and not callable(sparsity):
-            self.sparsity = static_sparsity(self.sparsity)
+            self.sparsity = _static(self.sparsity)
         if mean_degree is not None:
             if self.sparsity != 1:
                 raise ValueError("pass either sparsity or mean_degree, as each decides the other")
-            self.mean_degree = static_sparsity(_checks.positive(mean_degree, "mean_degree"))
+            self.mean_degree = _static(_checks.positive(mean_degree, "mean_degree"))
 
     def at(self, n: int) -> float | Array:
         """The sparsity at n nodes. With `mean_degree` this is 1, and only the model's `sparsity_at` knows α."""
@@ -68,9 +69,17 @@ class Bernoulli(PyTreeObject):
 
 def _sparsity(value: Any) -> Any:
     value = _checks.positive(value, "sparsity")
-    if _checks.is_concrete(value) and value > 1:
+    if not _checks.is_concrete(value):
+        return jnp.where((value > 0) & (value <= 1), value, jnp.nan)
+    if float(value) > 1:
         raise ValueError(f"sparsity must lie in (0, 1], got {value}")
     return value
+
+
+def _static(sparsity: Any) -> float:
+    if not _checks.is_concrete(sparsity):
+        raise TypeError("with sparse=True the sparsity sets a shape, so it must be a Python number, not a traced value")
+    return float(sparsity)
 
 
 class Model(PyTreeObject):
@@ -81,6 +90,10 @@ class Model(PyTreeObject):
 
     edges: Bernoulli | None = None
     noise: Distribution | None = None
+    # `for_size` sets this bound on an edge's probability if `draw` is to list the edges, which rules out padding.
+    largest_chance: float | None = None
+    is_directed = False  # Whether a node may hear another that does not hear it.
+    is_pointwise = False  # Whether a node's neighbours all tend to the node itself.
     size_symbol = "n"  # What a size is called in tables and messages.
     full_size: float = math.inf  # The size at which a draw is the limit itself.
 
@@ -89,12 +102,15 @@ class Model(PyTreeObject):
         n = self.checked_size(n)
         if not isinstance(key, jax.Array | np.ndarray):
             raise TypeError(f"call sample(key, n) with a key such as jax.random.key(0), got {key!r}")
-        return self.with_own_functions(_draw(self.traced(n), key, n, self.sparsity_at(n)))
+        return self.with_own_functions(_draw(self.traced(n).for_size(n), key, n, self.sparsity_at(n)))
 
     def checked_size(self, n: int) -> int:
         if _checks.integer(n, "n", minimum=2) > _MOST_NODES:
             raise ValueError(f"n must be at most 2^28, got {n}")
         return int(n)
+
+    def check_points(self, x: np.ndarray) -> None:
+        """Refuse latent points at which the model is not defined."""
 
     def node_count(self, n: int) -> int:
         """The number of nodes in a draw of size n."""
@@ -125,6 +141,10 @@ class Model(PyTreeObject):
 
         A user's sampler is traced for draws of `size` nodes.
         """
+        return self
+
+    def for_size(self, n: int) -> Self:
+        """The model as it draws n nodes. This reads values that compiled code does not know, so call it before that."""
         return self
 
     def with_own_functions(self, graph: Graph) -> Graph:
@@ -185,7 +205,9 @@ class RandomGraphModel(Model):
         self.noise = None if noise is None else as_distribution(noise)
         self.kernel = as_kernel(kernel, lambda: self.distribution.sample(jax.random.key(0), 64))
         self.self_loops, self.edges, self.quadratic = bool(self_loops), edges, bool(quadratic)
-        # This bounds the kernel's values, and is set only if graphs are drawn as lists of edges.
+        if isinstance(kernel, RadialKernel) and isinstance(distribution, Surface):
+            distribution.check_resolves(kernel.scale)
+        # A model that always lists its edges keeps this bound on W, so that it also knows it as an argument of `jit`.
         self._ceiling = known_ceiling(self.kernel) if edges is not None and edges.sparse else None
         if edges is not None and edges.mean_degree is not None:
             self._mean_weight = mean_weight(self.kernel, self.distribution)
@@ -202,6 +224,32 @@ class RandomGraphModel(Model):
                 f"lower it, or take at least {math.ceil(min_n * (1 - 1e-6))} nodes"
             )
         return degree / (max(n, min_n) * self._mean_weight)
+
+    def for_size(self, n: int) -> Self:
+        if self.edges is None:
+            return self
+        with jax.ensure_compile_time_eval():
+            sparsity = self.sparsity_at(n)
+        if self._ceiling is not None:
+            return self.with_fields(largest_chance=_static(sparsity) * self._ceiling)
+        chance = (_static(sparsity) if _checks.is_concrete(sparsity) else 1) * known_ceiling(self.kernel)
+        return self.with_fields(largest_chance=chance) if list_is_faster(n, chance) else self
+
+    def check_points(self, x: np.ndarray) -> None:
+        if isinstance(self.kernel, BlockKernel) and not 0 <= x.min() <= x.max() < len(self.kernel.table):
+            raise ValueError(f"x must hold the numbers of blocks, from 0 to {len(self.kernel.table) - 1}")
+
+    def is_bounded(self) -> bool:
+        """Whether the latent points and the noise are certain to be bounded."""
+        return self.distribution.is_bounded() and (self.noise is None or self.noise.is_bounded())
+
+    def check_has_limit(self) -> None:
+        """Refuse a model on whose graphs a node's output stays random."""
+        if self.degree_trend() != "growing":
+            raise ValueError(
+                "the mean degree is bounded, so a node's output stays random, and no graph approaches this limit; use "
+                "local_limit(net, model, signal, key), with edges=Bernoulli(mean_degree=c) or a sparsity c / n"
+            )
 
     def degree_trend(self) -> Literal["falling", "constant", "growing"]:
         """What the mean degree does on ever larger graphs. One that cannot be evaluated there counts as growing."""
@@ -242,10 +290,8 @@ class RandomGraphModel(Model):
     def draw(self, key: Array, size: int, count: Array | None, sparsity: float | Array | None) -> Graph:
         distribution, (latents, noise) = self.distribution, self.draw_nodes(key, size)
         options: dict[str, Any] = {"self_loops": self.self_loops, "noise": noise, "count": count}
-        if self.edges is not None and self._ceiling is not None:
-            with jax.ensure_compile_time_eval():
-                bound = static_sparsity(self.sparsity_at(size)) * self._ceiling
-            return draw_sparse(key, self.kernel, latents, jnp.asarray(sparsity), largest_chance=bound, **options)
+        if (chance := self.largest_chance) is not None:
+            return draw_sparse(key, self.kernel, latents, jnp.asarray(sparsity), largest_chance=chance, **options)
         if self.edges is not None:
             tags = jax.random.bits(jax.random.fold_in(key, 2**31 - 1), (size, 2), "uint32")
             return BernoulliGraph(self.kernel, latents, tags, sparsity=jnp.asarray(sparsity), **options)

@@ -50,7 +50,8 @@ class NeighborSampling(WholeGraphModel):
         Args:
             key: Decides the edges.
             k: With one fan-out, all layers run on the same sampled graph. With a list, which has the first layer's
-                fan-out first, each layer has a sample of its own, and the result holds those in `layers`.
+                fan-out first, each layer has a sample of its own, and the result holds those in `layers`. A
+                fan-out of -1 keeps all edges, as in PyTorch Geometric and DGL.
         """
         if not isinstance(k, Sequence) and np.ndim(k) == 0:
             return _keep(self, key, self.checked_size(k)).with_fields(nodes=self.graph.nodes)
@@ -59,6 +60,8 @@ class NeighborSampling(WholeGraphModel):
         return self.draw_layers(key, jnp.asarray(fanouts))
 
     def checked_size(self, n: int) -> int:
+        if np.ndim(n) == 0 and _checks.is_concrete(n) and n == -1:
+            return max(self.full_size, 1)
         return _checks.integer(n, "the fan-out", minimum=1, maximum=2**31 - 1)
 
     def smallest_size(self) -> int:

@@ -62,6 +62,14 @@ def edges_within(points: Array, radius: float, slots: int) -> tuple[Array, Array
     return (pairs % len(points)).ravel(), pairs[:, ::-1].ravel(), pairs[0, 0] >= 0
 
 
+def first_edges_within(points: Array, radius: float, k: int) -> tuple[Array, Array]:
+    """The senders and receivers of the edges to each point from the first k others within `radius`."""
+    _check_size(len(points) * k)
+    senders = _on_host(functools.partial(_first_within, radius, k), (len(points) * k,), points)
+    receivers = jnp.where(senders < len(points), jnp.arange(len(senders), dtype="int32") // k, len(points))
+    return senders % len(points), receivers
+
+
 def _check_size(edges: int) -> None:
     if edges > _MOST_EDGES:
         raise ValueError(f"the cloud would have about {edges:,} edges, past the limit of 2^28; take fewer neighbours")
@@ -81,6 +89,22 @@ def _nearest(k: int, points: Array) -> np.ndarray:
         dropped = found == nodes[:, None]
         dropped[:, -1] |= ~dropped.any(1)
         senders[nodes] = found[~dropped].reshape(-1, k)
+    return senders.ravel()
+
+
+def _first_within(radius: float, k: int, points: Array) -> np.ndarray:
+    """For each point, the k lowest numbers of others within `radius`. An unused slot holds the number of points."""
+    cloud, senders = np.asarray(points), np.full((len(points), k), len(points), "int32")
+    waiting, count = np.arange(len(cloud)), k + 1
+    # Searching the first `count` points, and then twice as many, avoids listing all the points of a full ball.
+    while waiting.size:
+        tree = cKDTree(cloud[:count], balanced_tree=False)
+        is_done = (tree.query_ball_point(cloud[waiting], radius, return_length=True) > k) | (count >= len(cloud))
+        for node in waiting[is_done]:
+            found = tree.query_ball_point(cloud[node], radius, return_sorted=True)
+            others = [other for other in found if other != node][:k]
+            senders[node, : len(others)] = others
+        waiting, count = waiting[~is_done], 2 * count
     return senders.ravel()
 
 

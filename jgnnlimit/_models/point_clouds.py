@@ -9,14 +9,14 @@ from jax import Array
 from jaxtyping import PRNGKeyArray
 
 from jgnnlimit import _checks
+from jgnnlimit._distributions.base import Distribution
+from jgnnlimit._distributions.distributions import as_distribution
 from jgnnlimit._graphs.graphs import Graph
 from jgnnlimit._graphs.kernels import RadiusKernel
 from jgnnlimit._graphs.nearest import PointKernel, ShareKernel
 from jgnnlimit._graphs.sparse_graph import SparseGraph
-from jgnnlimit._models.distribution_base import Distribution
-from jgnnlimit._models.distributions import as_distribution
-from jgnnlimit._models.models import Bernoulli, Model, RandomGraphModel
-from jgnnlimit._models.neighbor_search import edges_within, nearest_edges, pair_chance
+from jgnnlimit._models.models import Bernoulli, RandomGraphModel
+from jgnnlimit._models.neighbor_search import edges_within, first_edges_within, nearest_edges, pair_chance
 from jgnnlimit._reductions.offers import Kernel
 
 _PILOT = 1 << 14  # Points from which the number of edges within a radius is estimated.
@@ -32,6 +32,7 @@ class PointCloud(RandomGraphModel):
         radius: float | None,
         share: float | None,
         neighbors: int | None,
+        max_neighbors: int | None,
         self_loops: bool,
         noise: Distribution | None,
     ) -> None:
@@ -43,6 +44,11 @@ class PointCloud(RandomGraphModel):
         self.radius = None if radius is None else float(_checks.positive(radius, "radius"))
         self.share = None if share is None else _checks.probability(share, "share")
         self.neighbors = None if neighbors is None else _checks.integer(neighbors, "neighbors", minimum=1)
+        if max_neighbors is not None and radius is None:
+            raise ValueError(f"max_neighbors= caps the neighbours within a radius=, and does not go with {given[0]}=")
+        if max_neighbors is not None:
+            max_neighbors = _checks.integer(max_neighbors, "max_neighbors", minimum=1)
+        self.max_neighbors = max_neighbors
         distribution = as_distribution(distribution)
         kernel: Kernel = PointKernel()
         if self.radius is not None:
@@ -50,6 +56,35 @@ class PointCloud(RandomGraphModel):
         elif self.share is not None:
             kernel = ShareKernel(self.share)
         super().__init__(kernel, distribution, self_loops=self_loops, edges=Bernoulli(sparse=True), noise=noise)
+
+    @property
+    def is_directed(self) -> bool:  # type: ignore[override]
+        return self.radius is None
+
+    @property
+    def is_pointwise(self) -> bool:  # type: ignore[override]
+        return self.neighbors is not None
+
+    def check_has_limit(self) -> None:
+        if self.is_pointwise and self.noise is not None:
+            raise ValueError(
+                "with noise, neighbors= has no limit: a node hears only so many draws of the noise, so its output "
+                "stays random however large the cloud. Let their number grow, with share= or radius="
+            )
+        if self.share is not None and self.distribution.traced(_PILOT).has_atoms():
+            raise ValueError(
+                "share= has no limit for a distribution with atoms, as ties then decide who is nearest, and no ball "
+                "has exactly that mass. Use radius=, or a continuous distribution such as a Surface"
+            )
+
+    def smallest_size(self) -> int:
+        """Every search for a size starts here, so this is where a capped cloud refuses one."""
+        if self.max_neighbors is not None:
+            raise ValueError(
+                "with max_neighbors=, the error stops falling once the balls are full, and may rise again, so no size "
+                "is large enough. See what the cap costs with convergence_study, or leave it out"
+            )
+        return super().smallest_size()
 
     def sample(self, key: PRNGKeyArray, n: int) -> Graph:
         """Draw a cloud of n nodes. The result is a pure function of `key` and n."""
@@ -68,8 +103,12 @@ class PointCloud(RandomGraphModel):
         if self.radius is None:
             senders, receivers = nearest_edges(latents, self.degree(size))
         else:
-            senders, receivers, had_room = edges_within(latents, self.radius, self._chance.slots(size))
-            is_valid &= had_room
+            radius = self.radius * RadiusKernel.edge(latents.dtype) ** 0.5
+            if self.max_neighbors is None:
+                senders, receivers, had_room = edges_within(latents, radius, self._chance.slots(size))
+                is_valid &= had_room
+            else:
+                senders, receivers = first_edges_within(latents, radius, min(self.max_neighbors, size - 1))
         if self.self_loops:
             senders, receivers = (jnp.append(ends, jnp.arange(size, dtype="int32")) for ends in (senders, receivers))
         weights = jnp.full(len(senders), jnp.where(is_valid, 1, jnp.nan), latents.dtype)
@@ -78,11 +117,6 @@ class PointCloud(RandomGraphModel):
     def degree(self, n: int) -> int:
         """How many other nodes each of n nodes hears, with `share` or `neighbors`."""
         return round(self.share * (n - 1)) if self.share is not None else min(self.neighbors or 0, n - 1)
-
-
-def is_pointwise(model: Model) -> bool:
-    """Whether a node's neighbours all tend to the node itself."""
-    return isinstance(model, PointCloud) and model.neighbors is not None
 
 
 def _pilot(distribution: Distribution) -> np.ndarray:
@@ -105,6 +139,7 @@ def point_cloud(
     radius: float | None = None,
     share: float | None = None,
     neighbors: int | None = None,
+    max_neighbors: int | None = None,
     self_loops: bool = False,
     noise: Distribution | None = None,
 ) -> RandomGraphModel:
@@ -124,6 +159,8 @@ def point_cloud(
         radius: A Euclidean distance.
         share: A number strictly between 0 and 1.
         neighbors: A number of nodes.
+        max_neighbors: With `radius`, a node hears only the first so many of its ball, as in PyTorch Geometric's
+            `radius_graph` on a GPU. The limit stays that without the cap, and `required_size` refuses the model.
         self_loops: Whether a node also hears itself, on top of these.
         noise: As in `RandomGraphModel`.
 
@@ -135,4 +172,12 @@ def point_cloud(
         >>> cloud.latents.shape, cloud.to_edge_index().edge_index.shape
         ((1000, 3), (2, 20000))
     """
-    return PointCloud(distribution, radius=radius, share=share, neighbors=neighbors, self_loops=self_loops, noise=noise)
+    return PointCloud(
+        distribution,
+        radius=radius,
+        share=share,
+        neighbors=neighbors,
+        max_neighbors=max_neighbors,
+        self_loops=self_loops,
+        noise=noise,
+    )

@@ -11,7 +11,6 @@ import math
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jgnnlimit import _checks
@@ -37,10 +36,13 @@ def known_ceiling(kernel: Kernel) -> float:
         return float(_ceiling(kernel))
 
 
-def static_sparsity(sparsity: object) -> float:
-    if not _checks.is_concrete(sparsity):
-        raise TypeError("with sparse=True the sparsity sets a shape, so it must be a Python number, not a traced value")
-    return float(np.asarray(sparsity))
+def list_is_faster(size: int, chance: float) -> bool:
+    """Whether to list the edges, if no pair is joined with a probability above `chance`.
+
+    A listed edge costs as much as some 20 to 60 pairs of a tile. Small graphs gain less than it costs to compile each
+    size on its own, and a list of 2^28 edges takes 3 GB, where tiles store nothing.
+    """
+    return size >= 8192 and chance <= 1 / 128 and chance * size**2 <= 2**28
 
 
 def draw_sparse(
@@ -66,8 +68,8 @@ def draw_sparse(
     slots = _slots(rows * half, largest_chance)
     if 2 * strips * slots > _MOST_SLOTS:
         raise ValueError(
-            f"sparse=True needs room for {2 * strips * slots:,} edges at n = {size}, and stops at 2^30; lower the "
-            "sparsity, or use sparse=False, which stores no edges"
+            f"the list needs room for {2 * strips * slots:,} edges at n = {size}, and stops at 2^30; lower n or the "
+            "density, or give a sparsity with sparse=False, which then stores no edges"
         )
     kernel, points, ceiling = lax.stop_gradient((kernel, latents, _ceiling(kernel)))
     key = jax.random.fold_in(key, 2**31 - 1)  # The key itself drew the latents.

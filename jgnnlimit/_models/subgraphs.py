@@ -3,14 +3,14 @@
 import dataclasses
 import math
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jgnnlimit._graphs.as_graph import as_graph
 from jgnnlimit._graphs.sparse_graph import SparseGraph
 from jgnnlimit._models.models import Model
-from jgnnlimit._models.selection import choose
 from jgnnlimit._reductions.tiles import take
 
 
@@ -37,6 +37,10 @@ class WholeGraphModel(Model):
     @property
     def self_loops(self) -> bool:
         return self.graph.self_loops
+
+    def check_points(self, x: np.ndarray) -> None:
+        if not np.isin(x, np.arange(self.graph.size)).all():
+            raise ValueError(f"x must hold node numbers from 0 to {self.graph.size - 1}")
 
 
 class SubgraphModel(WholeGraphModel):
@@ -67,7 +71,7 @@ class SubgraphModel(WholeGraphModel):
     def draw(self, key: Array, size: int, count: Array | None, sparsity: float | Array | None) -> SparseGraph:
         """Draw `size` nodes, of which all after the first `count` are padding. `sparsity` does not apply here."""
         whole = self.graph
-        nodes = choose(key, whole.size, size)
+        nodes = _choose(key, whole.size, size)
         position = jnp.arange(size, dtype="int32")
         position = position if count is None else jnp.where(position < count, position, size)
         # A node that is not drawn gets the number `size`, which marks its edges as padding. So does the extra last
@@ -99,6 +103,17 @@ class SubgraphModel(WholeGraphModel):
         # Lay the nodes' ranges of edges end to end. A slot's shift leads from there to its index in the whole list.
         shifts = jnp.repeat(self._starts[nodes + 1] - jnp.cumsum(degrees), degrees, total_repeat_length=room)
         return jnp.where(slots < degrees.sum(), slots + shifts, total)
+
+
+def _choose(key: Array, total: int, count: int) -> Array:
+    """The first `count` steps of a Fisher–Yates shuffle of `total` nodes. A longer draw starts with a shorter one."""
+    steps = jnp.arange(count, dtype="int32")
+    swaps = jnp.stack([steps, jax.random.randint(key, (count,), steps, total, "int32")], 1)
+
+    def swap(order: Array, pair: Array) -> tuple[Array, None]:
+        return order.at[pair].set(order[pair[::-1]]), None
+
+    return lax.scan(swap, jnp.arange(total, dtype="int32"), swaps)[0][:count]
 
 
 @dataclasses.dataclass(frozen=True)

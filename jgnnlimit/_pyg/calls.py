@@ -115,23 +115,19 @@ def named_call(module: torch.nn.Module, inputs: Sequence[str]) -> Call:
     """An input goes to the parameter of its name, or else to the one at its index, unless that names another input."""
     call = signature_of(module)
     parameters = [*call.required, *call.optional]
-    for index, given in enumerate(inputs):
-        # The user may write "x" and "edge_index" under the names of the first two parameters, such as "h".
-        is_alias = given in parameters[:2] and given not in INPUTS
-        name = INPUTS[parameters.index(given)] if is_alias else given
+    for index, name in enumerate(inputs):
         if name not in INPUTS:
-            raise ValueError(f"inputs may hold {', '.join(INPUTS)}, got {given!r}")
+            raise ValueError(f"inputs may hold {', '.join(INPUTS)}, got {name!r}")
         at_index = parameters[index] if index < len(parameters) else None
-        accepts_it = at_index not in (*INPUTS, None) or {at_index, name} == {"edge_index", "adj_t"}
-        accepts_it |= (index, at_index, name) == (0, "pos", "x")  # The positions are then the features.
-        if given in parameters and given not in call.passed:
-            call = call.passing(given, name)
-        elif at_index and accepts_it:
+        if name in parameters and name not in call.passed:
+            call = call.passing(name, name)
+        # The first two parameters take any input: PyG's layers, for one, take an adj_t as their edge_index.
+        elif at_index and (at_index not in INPUTS or (index < 2 and at_index not in inputs)):
             call = call.passing(at_index, name)
         elif takes_keywords(module):
             call = call.passing(name, name)
         else:
-            raise ValueError(f"inputs holds {given!r}, but forward takes {', '.join(parameters)}")
+            raise ValueError(f"inputs holds {name!r}, but forward takes {', '.join(parameters)}")
     if missing := [parameter for parameter in call.required if parameter not in (*call.passed, *INPUTS)]:
         raise ValueError(f"inputs holds nothing for the argument {missing[0]} of forward")
     return call
@@ -140,12 +136,11 @@ def named_call(module: torch.nn.Module, inputs: Sequence[str]) -> Call:
 def likely_calls(module: torch.nn.Module, has_edge_attr: bool) -> list[Call]:
     """What to try without `inputs`: the required arguments and `edge_weight`, and if that fails, `pos` or `adj_t`."""
     call = signature_of(module)
-    positional = ["x", "edge_index", "edge_attr"] if has_edge_attr else ["x", "edge_index"]
+    edges = "adj_t" if "adj_t" in call.required else "edge_index"
+    positional = ["x", edges, "edge_attr"] if has_edge_attr else ["x", edges]
     unplaced = [name for name in positional if name not in call.required]  # These go to parameters of other names.
-    for place, parameter in enumerate(call.required):
-        holds_features = place == 0 and parameter == "pos" and "x" in unplaced and "x" not in call.optional
-        holds_edge_index = parameter == "adj_t"  # PyG's layers take either, so the sparse matrix is tried later.
-        if parameter in INPUTS and not (holds_features or holds_edge_index):
+    for parameter in call.required:
+        if parameter in INPUTS:
             call = call.passing(parameter, parameter)
         elif unplaced:
             call = call.passing(parameter, unplaced.pop(0))
@@ -164,4 +159,4 @@ def likely_calls(module: torch.nn.Module, has_edge_attr: bool) -> list[Call]:
             call = call.passing(name, name)
     if has_edge_attr and "edge_attr" not in call.inputs and takes_keywords(module):
         call = call.passing("edge_attr", "edge_attr")
-    return [call, *(call.passing(name, name) for name in ("pos", "adj_t") if name in call.optional + call.required)]
+    return [call, *(call.passing(name, name) for name in ("pos", "adj_t") if name in call.optional)]

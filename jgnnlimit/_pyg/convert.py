@@ -1,6 +1,5 @@
 """From a PyTorch Geometric model to a network."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -31,15 +30,15 @@ def from_pyg(
     """Convert a PyTorch Geometric model, or one layer, so that `net(graph, x)` equals `module(x, edge_index)`.
 
     A copy of the module runs while its operations are recorded. They must be the same on a small graph and a large one,
-    and the result is checked against the module on a third. After global pooling, every row of the output holds the
-    graph's output. Sums and degrees are converted too; `limit` decides whether they have a limit.
+    and values and gradients are checked against the module on a third. After global pooling, every row of the output
+    holds the graph's output. Sums and degrees are converted too; `limit` decides whether they have a limit.
 
     Args:
         module: In eval mode.
         in_channels: The width of the features. By default it is found from the shapes of the weights.
         inputs: What you pass to `forward`, or what its `Data` holds: any of "x", "edge_index", "edge_weight",
             "edge_attr", "batch", "pos" and "adj_t". `pos` is the graph's latent points. By default the module gets its
-            required arguments and `edge_weight`, and a warning names any other that would change the result.
+            required arguments and `edge_weight`, and it is an error if another choice would change the result.
         edge_attr: `edge_attr(source, target)`, a JAX function of the latent points at the two ends of one edge.
             Without it, an "edge_attr" in `inputs` holds the graph's weights.
         pos_channels: The dimension of the latent points. By default the network takes those of 1, 2 and 3 that fit.
@@ -49,7 +48,7 @@ def from_pyg(
         `nnx.Param`s; running statistics, other buffers and the frozen part of a module are not trained.
 
     Raises:
-        ValueError: Naming the operation and its place, if it is not covered.
+        ValueError: Naming the operation and its place, if it is not covered, or the `inputs` to choose from.
 
     Examples:
         >>> from torch_geometric.nn import GCN
@@ -83,8 +82,8 @@ def from_pyg(
         recordings = running.record(invocations, in_channels, pos_channels)
         net = _network(module, recordings)
         graph = checks.check_equal(net, recordings[0])
-        for caution in checks.cautions(recordings[0], graph):
-            warnings.warn(caution, stacklevel=2)
+        if not inputs:
+            checks.check_call_is_clear(recordings[0].invocation, graph)
     return net
 
 

@@ -1,4 +1,4 @@
-"""Record an operation that has no JAX counterpart, through the operations of core ATen that it decomposes into.
+"""Split an operation that has no JAX counterpart into operations of core ATen, which the recorder then writes down.
 
 ATen is the library of primitives under PyTorch. The operation runs once more, on one node's or edge's row of each
 operand, while PyTorch's dispatcher reports the primitives that it calls: its parts. So no part needs to know which axis
@@ -7,7 +7,6 @@ is that of the nodes. That is right only if the operation treats each row by its
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -26,9 +25,10 @@ ACROSS = "it works across nodes or edges; write it with their sum, mean, maximum
 RANDOM = "a limit needs a fixed function; call module.eval(), and for random features give the model noise="
 # Besides pointwise operations, these take the same arguments in ATen as in OPERATIONS, the table of JAX counterparts.
 _SAME_ARGUMENTS = {"addmm", "amax", "amin", "bmm", "cat", "linalg_vector_norm", "log_softmax", "mean", "mm", "softmax"}
-_SAME_ARGUMENTS |= {"sum", "t", "transpose", "var"}
+_SAME_ARGUMENTS |= {"detach", "sum", "t", "to_copy", "transpose", "var"}
 _UNSAFE_VIEWS = {"unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _ROWS_TRIED = 0, 1, 2, 3, -1
+Apply = Callable[[str, Any, dict[str, Any], Any, Over], list[Ref] | None]  # `Recorder._apply`, for one call's parts.
 
 
 @functools.cache
@@ -36,8 +36,8 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
     return torch.export.default_decompositions().materialize()
 
 
-def record(tape: Tape, name: str, function: Callable[..., Any], arguments: Any, result: Any) -> None:
-    """Record a call of `function` that gave `result`. `arguments` is the pair (args, kwargs)."""
+def record(tape: Tape, apply: Apply, name: str, function: Callable[..., Any], arguments: Any) -> list[Ref]:
+    """Record a call of `function` part by part, and return its values. `arguments` is the pair (args, kwargs)."""
     operands = {id(tensor): tensor for tensor in tensors_in(arguments)}
     values = {key: tape.ref(tensor) for key, tensor in operands.items()}
     over = max(tape[value].over for value in values.values())  # Whether the result varies with nodes or edges.
@@ -52,11 +52,10 @@ def record(tape: Tape, name: str, function: Callable[..., Any], arguments: Any, 
         is_random = not all(map(_close, *(call(_copies(operands)) for _ in range(2))))
         tape.refuse(name, RANDOM if is_random else ACROSS)
     one_row = {key: tape.know(_row(tensor, shapes[key], 0), values[key]) for key, tensor in operands.items()}
-    with _Parts(tape, name, over):
+    with _Parts(tape, apply, name, over):
         rows = call(one_row)
-    for whole, row in zip(tensors_in(result), rows, strict=True):
-        # The clone makes the result vary with `over`, even if its row is a constant.
-        tape.know(whole, *tape.apply_for_parts("clone", (tape.ref(row),), over))
+    # The clone makes the result vary with `over`, even if its row is a constant.
+    return [tape.apply_for_parts("clone", (tape.ref(row),), over)[0] for row in rows]
 
 
 def _row(tensor: Tensor, shape: Shape, row: int) -> Tensor:
@@ -99,11 +98,11 @@ def _is_row_wise(
 
 
 class _Parts(TorchDispatchMode):
-    """Records each ATen operation that has a counterpart in JAX, and decomposes any other further."""
+    """Hands the recorder each ATen operation that has a counterpart in JAX, and decomposes any other further."""
 
-    def __init__(self, tape: Tape, name: str, over: Over) -> None:
+    def __init__(self, tape: Tape, apply: Apply, name: str, over: Over) -> None:
         super().__init__()
-        self.tape, self.name, self.over = tape, name, over
+        self.tape, self.apply, self.name, self.over = tape, apply, name, over
 
     def __torch_dispatch__(self, op: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         tape, kwargs, name = self.tape, kwargs or {}, op.overloadpacket.__name__.strip("_")
@@ -116,11 +115,11 @@ class _Parts(TorchDispatchMode):
             in_place = op.overloadpacket.__name__.endswith("_")
             with tape.changing(args[0], self.name) if in_place else contextlib.nullcontext():
                 result = op(*args, **kwargs)
-            # These views count as separate tensors in PyTorch. As copies, changing one leaves the others usable.
-            if name in _UNSAFE_VIEWS:
-                result = jax.tree.map(torch.clone, result)
-            for part, value in zip(tensors_in(result), values, strict=True):
-                tape.know(part, value)
+                # These views count as separate tensors in PyTorch. As copies, changing one leaves the others usable.
+                if name in _UNSAFE_VIEWS:
+                    result = jax.tree.map(torch.clone, result)
+                for part, value in zip(tensors_in(result), values, strict=True):
+                    tape.know(part, value)
             return result
         with self:  # PyTorch leaves this mode during the call, so enter it again to see the smaller parts.
             result = _decompositions().get(op, op.decompose)(*args, **kwargs)
@@ -131,42 +130,27 @@ class _Parts(TorchDispatchMode):
     def _record_part(self, op: Any, name: str, args: Any, kwargs: dict[str, Any]) -> list[Ref] | None:
         """Write a part on the tape and return its results, or return None if it has no counterpart."""
         is_pointwise = torch.Tag.pointwise in op.tags
-        if name == "to_copy":
-            return self._cast(args[0], kwargs.get("dtype") or args[0].dtype)
+
+        def apply(name: str, *arguments: Any) -> list[Ref] | None:
+            result = op(*jax.tree.map(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, args), **kwargs)
+            return self.apply(name, arguments, kwargs, result, self.over)
+
         if name.startswith("bitwise") and args[0].dtype == torch.bool:  # Layers pass booleans on as floats.
             name = name.replace("bitwise", "logical")
         if f"aten.{name}" in OPERATIONS:
-            return self._apply(f"aten.{name}", args, kwargs)
+            return apply(f"aten.{name}", *args)
         if name in _SAME_ARGUMENTS or (is_pointwise and name in OPERATIONS):
-            return self._apply(name, args, {key: value for key, value in kwargs.items() if key != "memory_format"})
-        if is_pointwise and not kwargs and (function := getattr(jnp, name, getattr(jax.scipy.special, name, None))):
-            return self._apply("pointwise", (function, *args), {})
+            return apply(name, *args)
+        if is_pointwise and (function := getattr(jnp, name, getattr(jax.scipy.special, name, None))):
+            return apply("pointwise", function, *args)
         if (op.is_view or name in _UNSAFE_VIEWS) and name != "as_strided":
             # On a contiguous copy, a view's strides and offset index the flattened row.
             views = tensors_in(op(args[0].clone(memory_format=torch.contiguous_format), *args[1:], **kwargs))
             return [self._view(args[0], view) for view in views]
         return None
 
-    def _apply(self, operation: str, args: Any, kwargs: dict[str, Any]) -> list[Ref] | None:
-        """Record one of OPERATIONS, or return None if it cannot take these arguments."""
-        try:
-            call = inspect.signature(OPERATIONS[operation]).bind(*args, **kwargs)
-            if "inplace" in call.arguments:  # ATen's argument at that position means something else.
-                return None
-            call.apply_defaults()
-            return self.tape.apply_for_parts(operation, self.tape.with_refs(call.args), self.over)
-        except (TypeError, ValueError, IndexError):
-            return None
-
     def _view(self, tensor: Tensor, view: Tensor) -> Ref:
         value = self.tape.ref(tensor)
         if view.is_contiguous() and view.numel() == tensor.numel():
             return self.tape.apply("as_shape", value, tuple(view.shape))
         return self.tape.apply("strided", value, tuple(view.shape), view.stride(), view.storage_offset())
-
-    def _cast(self, tensor: Tensor, dtype: torch.dtype) -> list[Ref] | None:
-        if dtype in (torch.float32, torch.float64):
-            return self._apply("as_float", (tensor,), {})
-        if dtype in (torch.int32, torch.int64):
-            return self._apply("pointwise", (jnp.trunc, tensor), {})
-        return self._apply("ne", (tensor, 0), {}) if dtype == torch.bool else None

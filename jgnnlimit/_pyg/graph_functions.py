@@ -16,6 +16,7 @@ from typing import Any
 from torch import Tensor
 from torch.autograd import Function
 from torch.utils.checkpoint import CheckpointFunction
+from torch_geometric import nn as pyg
 from torch_geometric import utils
 from torch_geometric.index import ptr2index
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
@@ -24,7 +25,7 @@ from torch_geometric.utils.sparse import set_sparse_value
 from jgnnlimit._pyg import reductions
 from jgnnlimit._pyg.indexing import grouped_by, scattered
 from jgnnlimit._pyg.instructions import EdgeSet, Ref
-from jgnnlimit._pyg.tape import Adjacency, EdgeIndex, Meaning, Tape, Unusable
+from jgnnlimit._pyg.tape import Adjacency, EdgeIndex, Meaning, Tape, Unusable, tensors_in
 
 IndexAndValues = tuple[Tensor, Tensor | None]  # An edge_index and its values, or an adj_t and None.
 
@@ -158,6 +159,20 @@ _RECORDS: dict[Callable[..., Any], Callable[..., None]] = {
     utils.dropout_edge: _dropout_edge,
 }
 _APPLY = Function.apply.__code__  # Every autograd Function runs through this.
+_NEIGHBOR_SEARCHES = {
+    id(inspect.unwrap(function).__code__)
+    for function in (pyg.knn, pyg.knn_graph, pyg.radius, pyg.radius_graph, pyg.approx_knn, pyg.nearest, pyg.fps)
+}
+
+
+def _enter_function(tape: Tape, function: type, arguments: object) -> None:
+    """Only the forward of an autograd Function is recorded, so no derivative may pass through its arguments."""
+    if tape.recording and not tape.is_frozen and function is not CheckpointFunction:  # A checkpoint only recomputes.
+        with tape.paused():
+            for tensor in tensors_in(arguments):
+                if isinstance(value := tape.meaning(tensor), Ref):
+                    tape.know(tensor, tape.apply("without_backward", function.__name__, value))
+    tape.functions += 1
 
 
 @contextlib.contextmanager
@@ -176,11 +191,14 @@ def recording_graph_functions(tape: Tape) -> Iterator[None]:
                 records[id(frame.f_code)](tape, result, **arguments)
             called, tape.recording = None, True
         elif frame.f_code is _APPLY and event == "call":
-            tape.functions.append(name := frame.f_locals["cls"].__name__)
-            if name != CheckpointFunction.__name__:  # A checkpoint has the gradient of its forward anyway.
-                tape.custom_derivatives.add(name)
+            _enter_function(tape, frame.f_locals["cls"], frame.f_locals["args"])
         elif frame.f_code is _APPLY and event == "return":
-            tape.functions.pop()
+            tape.functions -= 1
+        elif event == "call" and id(frame.f_code) in _NEIGHBOR_SEARCHES:
+            tape.refuse(
+                frame.f_code.co_name,
+                "forward builds its own graph. Let it take edge_index, and draw the graphs from a point_cloud",
+            )
 
     profiler: Any = sys.getprofile()
     sys.setprofile(watch)

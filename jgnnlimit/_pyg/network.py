@@ -18,6 +18,7 @@ from jax import Array
 from jgnnlimit._core.neighborhood import Neighborhood, ViewName
 from jgnnlimit._core.traced import ZERO_GUARD
 from jgnnlimit._layers.network import MPGNN, Layer
+from jgnnlimit._numerics import divide
 from jgnnlimit._pyg.instructions import (
     POS,
     X,
@@ -30,7 +31,6 @@ from jgnnlimit._pyg.instructions import (
 )
 from jgnnlimit._pyg.operations import exp_below
 from jgnnlimit._pyg.plan import Plan, message_of_sender
-from jgnnlimit._reductions.tiles import divide
 
 
 class ConvertedNetwork(MPGNN):

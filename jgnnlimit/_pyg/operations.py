@@ -6,7 +6,7 @@ take for possible jumps unless they are under ZERO_GUARD. A factor of 1.0 turns 
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from jgnnlimit._core.traced import ZERO_GUARD
-from jgnnlimit._reductions.tiles import look_up
+from jgnnlimit._numerics import look_up
 
 Dims = int | Sequence[int] | None
 Operation = Callable[..., Any]
@@ -29,7 +29,7 @@ class Slice(NamedTuple):
 
 
 def _unary(function: Operation) -> Operation:
-    return lambda input, inplace=False: function(input)
+    return lambda input: function(input)
 
 
 def _binary(function: Operation) -> Operation:
@@ -72,7 +72,7 @@ def _clamp(input: Array, min: Any = None, max: Any = None) -> Array:
     return input if max is None else -_larger(-1.0 * input, -1.0 * max)
 
 
-def _hardtanh(input: Array, min_val: Any = -1.0, max_val: Any = 1.0, inplace: bool = False) -> Array:
+def _hardtanh(input: Array, min_val: Any = -1.0, max_val: Any = 1.0) -> Array:
     """Like `_clamp`, but the bounds win a tie, so that the derivative is 0 there and not 1."""
     return -_larger(-1.0 * max_val, -_larger(min_val * 1.0, input))
 
@@ -109,10 +109,32 @@ def _inverse_root(input: Array) -> Array:
         return jnp.where(input == 0, 0, jax.lax.rsqrt(jnp.where(input == 0, 1, input)))
 
 
+def _atan2(input: Array, other: Array) -> Array:
+    """At the origin, as for the angle of a loop, PyTorch takes the gradient to be 0, where JAX's is NaN."""
+    with jax.named_scope(ZERO_GUARD):
+        is_origin = (input == 0) & (other == 0)
+    angle = jnp.atan2(input, jnp.where(is_origin, 1, other))
+    return jnp.where(is_origin, jnp.atan2(*jax.lax.stop_gradient((input, other))), angle)
+
+
 def _overwritten(old: Array, new: Array) -> Array:
     """A change in place under `no_grad` gives the new value, and leaves the old derivative."""
     with jax.named_scope(ZERO_GUARD):
         return jax.lax.stop_gradient(new) + jnp.where(jnp.isfinite(old), old - jax.lax.stop_gradient(old), 0)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _without_backward(name: str, input: Array) -> Array:
+    """An argument of the autograd Function `name`."""
+    return input
+
+
+@_without_backward.defjvp
+def _without_backward_jvp(name: str, values: tuple[Array], tangents: tuple[Array]) -> NoReturn:
+    raise ValueError(
+        f"the backward of the autograd Function {name} is not converted, so the network has no derivative; write it in "
+        "PyTorch's own operations, with detach() where the gradient differs from that of the forward"
+    )
 
 
 def _affine(x: Array, weight: Array | None, bias: Array | None) -> Array:
@@ -146,12 +168,6 @@ def _group_norm(
     return _affine(normalised.swapaxes(1, -1), weight, bias).swapaxes(1, -1)
 
 
-def _rms_norm(input: Array, shape: Sequence[int], weight: Array | None = None, eps: Any = None) -> Array:
-    """The recorder fills in `eps`, whose default depends on the module's precision."""
-    power = jnp.square(input).mean(tuple(range(-len(shape), 0)), keepdims=True)
-    return _affine(input / jnp.sqrt(power + eps), weight, None)
-
-
 def _norm(
     input: Array, p: float | str = 2, dim: Dims = None, keepdim: bool = False, out: None = None, dtype: None = None
 ) -> Array:
@@ -171,7 +187,7 @@ def _softplus(input: Array, beta: float = 1.0, threshold: float = 20.0) -> Array
     return jnp.where(beta * input > threshold, input, jax.nn.softplus(beta * input) / beta)
 
 
-def _leaky_relu(input: Array, negative_slope: Any = 0.01, inplace: bool = False) -> Array:
+def _leaky_relu(input: Array, negative_slope: Any = 0.01) -> Array:
     return jax.nn.relu(input) + negative_slope * _clamp(input, max=0)
 
 
@@ -284,12 +300,16 @@ _REDUCTIONS: dict[str, Operation] = {
 _CORE: dict[str, Operation] = {
     "argmax": _reduction(jnp.argmax),
     "argmin": _reduction(jnp.argmin),
+    "atan2": _atan2,
     "constant_pad_nd": _pad,
     "convolution": _convolution,
     "copy": lambda input, src, non_blocking=False: jnp.broadcast_to(src, input.shape),
+    "copysign": lambda input, other: _abs(input) * jnp.copysign(1.0, other),
     "cumprod": lambda input, dim: jnp.cumprod(input, dim),
     "cumsum": lambda input, dim: jnp.cumsum(input, dim),
     "flip": lambda input, dims: jnp.flip(input, dims),
+    "fmax": lambda input, other: jnp.where((input >= other) | jnp.isnan(other), input, other),
+    "fmin": lambda input, other: jnp.where((input <= other) | jnp.isnan(other), input, other),
     "gather": lambda input, dim, index: jnp.take_along_axis(input, index.astype(int), dim),
     "index_select": lambda input, dim, index: jnp.take(input, index.astype(int), dim),
     "nan_to_num": lambda input, nan=None, posinf=None, neginf=None: jnp.nan_to_num(
@@ -313,11 +333,11 @@ OPERATIONS: dict[str, Operation] = {
     "linear": _linear,
     "embedding": _embedding,
     # Activations
-    "celu": lambda input, alpha=1.0, inplace=False: jax.nn.celu(input, alpha),
+    "celu": lambda input, alpha=1.0: jax.nn.celu(input, alpha),
     "clamp": _clamp,
     "clamp_max": lambda input, max: _clamp(input, max=max),
     "clamp_min": lambda input, min: _clamp(input, min),
-    "elu": lambda input, alpha=1.0, inplace=False: jax.nn.elu(input, alpha),
+    "elu": lambda input, alpha=1.0: jax.nn.elu(input, alpha),
     "gelu": lambda input, approximate="none": jax.nn.gelu(input, approximate == "tanh"),
     "hardtanh": _hardtanh,
     "leaky_relu": _leaky_relu,
@@ -333,7 +353,6 @@ OPERATIONS: dict[str, Operation] = {
     "linalg_vector_norm": lambda x, ord=2, dim=None, keepdim=False: _norm(x, ord, dim, keepdim),
     "norm": _norm,
     "normalize": _normalize,
-    "rms_norm": _rms_norm,
     "max": _max,
     "min": lambda input, dim, keepdim=False: -_max(-1.0 * input, dim, keepdim),
     "std": _std,
@@ -349,7 +368,9 @@ OPERATIONS: dict[str, Operation] = {
     "transpose": lambda input, dim0, dim1: jnp.swapaxes(input, dim0, dim1),
     "unbind": lambda input, dim=0: jnp.unstack(input, axis=dim),
     # What the recorder writes in place of some of PyTorch's
+    "as_bool": lambda input: input != 0,
     "as_float": lambda input: input * 1.0,
+    "as_integer": lambda input: jnp.trunc(input),
     "as_shape": lambda input, shape: input.reshape(shape),
     "broadcast": lambda input, shape: jnp.broadcast_to(input, shape),
     "edge_attr": lambda function, source, target, shape: jnp.reshape(function(source[0], target[0]), shape),
@@ -358,6 +379,7 @@ OPERATIONS: dict[str, Operation] = {
     "overwritten": _overwritten,
     "pointwise": lambda function, *inputs: function(*inputs),
     "strided": _strided,
+    "without_backward": _without_backward,
     "inner": functools.partial(jnp.einsum, "...c,...c->..."),
     "part": lambda parts, index: parts[index],
 }

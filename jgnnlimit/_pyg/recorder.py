@@ -3,10 +3,13 @@
 The module runs on real tensors, so its `isinstance` tests, shapes, hooks and in-place operations are PyTorch's own.
 """
 
+import functools
 import inspect
 import math
 import operator
+import traceback
 from collections.abc import Callable
+from numbers import Real
 from typing import Any
 
 import jax
@@ -18,7 +21,7 @@ from jgnnlimit._pyg import decomposition, indexing, reductions
 from jgnnlimit._pyg.instructions import Over, Ref
 from jgnnlimit._pyg.operations import OPERATIONS
 from jgnnlimit._pyg.rewrites import REWRITES
-from jgnnlimit._pyg.tape import Tape, Unusable, tensors_in
+from jgnnlimit._pyg.tape import Tape, Unusable, in_library, tensors_in
 
 _IN_PLACE = {f"i{name}": name for name in ("add", "sub", "mul", "div", "pow", "and", "or")} | {"itruediv": "div"}
 _ALIASES = {"clip": "clamp", "concat": "cat", "concatenate": "cat", "divide": "div", "multiply": "mul"} | _IN_PLACE
@@ -43,6 +46,8 @@ _FRESH = {"full_like", "new_empty", "new_full", "new_ones", "new_tensor", "new_z
 _RESHAPES = {"flatten", "reshape", "reshape_as", "squeeze", "unflatten", "unsqueeze", "view", "view_as"}
 _BROADCASTS = {"broadcast_to", "expand", "expand_as", "repeat", "repeat_interleave"}
 _CASTS = {"cpu", "double", "float", "long", "to", "type", "type_as"}
+_CAST_TO = {torch.float32: "as_float", torch.float64: "as_float", torch.bool: "as_bool"}
+_CAST_TO |= {torch.int32: "as_integer", torch.int64: "as_integer"}
 _POOLS = {"amax", "amin", "max", "mean", "min", "sum"}
 
 
@@ -81,10 +86,8 @@ class Recorder(TorchFunctionMode):
             self._record_call(spelled, name, function, args, kwargs, result)
             return result
         with tape.changing(args[0], function.__name__):
-            old, result = tape.ref(args[0]), function(*args, **kwargs)
+            result = function(*args, **kwargs)
             self._record_call(spelled, name, function, args, kwargs, args[0])
-        if tape.is_frozen and not tape[old].frozen:
-            tape.know(args[0], tape.apply("overwritten", old, tape.ref(args[0])))
         return result
 
     def _with_row_counts(self, name: str, metadata: Any) -> Any:
@@ -117,8 +120,20 @@ class Recorder(TorchFunctionMode):
         if any(isinstance(leaf, RowCount) for leaf in jax.tree.leaves((args, kwargs))):
             tape.with_refs(args)  # This refuses a computation on edge_index first, which is the more useful error.
             tape.refuse(f"{spelled} with the number of nodes or edges", "to divide a sum by it, take a mean")
-        if not self._record_listed(spelled, name, args, kwargs, result):
-            decomposition.record(tape, spelled, function, (args, kwargs), result)
+        if name in _CASTS and result.is_floating_point():
+            name = "to_copy"
+        elif name in ("max", "min") and isinstance(result, tuple):
+            result, indices = result
+            tape.know(indices, Unusable(f"the indices from {name}", f"use arg{name}"))
+        elif name in ("max", "min"):
+            name = f"{name}imum" if len(tensors_in(args, kwargs)) == 2 else f"a{name}"
+        apply = functools.partial(self._apply, spelled)
+        values = apply(name, args, kwargs, result, Over.NOTHING)
+        values = values or decomposition.record(tape, apply, spelled, function, (args, kwargs))
+        for part, value in zip(tensors_in(result), values, strict=True):
+            if not tape.is_one_row(tape[value].shape, part, tape[value].over):
+                tape.refuse(spelled, decomposition.ACROSS)
+            tape.know(part, value)
 
     def _record_reshape(self, name: str, tensor: Tensor, result: Tensor) -> None:
         """Each node's entries must keep their order, so the axes before that of the nodes must keep their size."""
@@ -146,48 +161,41 @@ class Recorder(TorchFunctionMode):
         tape.know(result, *tape.apply_for_parts("broadcast", (value, shape), over))
         return True
 
-    def _record_listed(
-        self, spelled: str, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
-    ) -> bool:
-        """Record an operation that has a counterpart in OPERATIONS, if that takes these arguments."""
+    def _apply(
+        self, spelled: str, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any, least: Over
+    ) -> list[Ref] | None:
+        """Write the counterpart in OPERATIONS on the tape and return its values, or None if it has none for this call.
+
+        The module's own calls come here, and so do the parts of those that are decomposed. The values vary with all
+        that the arguments do, and at least with `least`.
+        """
         tape = self.tape
-        if name in _CASTS and result.dtype in (torch.float32, torch.float64):
-            name, args, kwargs = "as_float", args[:1], {}
-        elif name in ("max", "min") and isinstance(result, tuple):
-            result, indices = result
-            tape.know(indices, Unusable(f"the indices from {name}", f"use arg{name}"))
-        elif name in ("max", "min"):
-            name = f"{name}imum" if len(tensors_in(args, kwargs)) == 2 else f"a{name}"
+        if name == "to_copy" and result.dtype in _CAST_TO:
+            name, args, kwargs = _CAST_TO[result.dtype], args[:1], {}
         elif name == "embedding" and kwargs.get("max_norm") is None:
+            if kwargs.get("scale_grad_by_freq"):
+                tape.refuse("scale_grad_by_freq", "it counts over all nodes. Set it to False, which changes no output")
             args, kwargs = args[:2], {"padding_idx": kwargs.get("padding_idx")}
         elif name == "add" and result.dtype == torch.bool:  # This sum is an `or`, but layers pass booleans as floats.
             name = "maximum"
         try:
-            call = inspect.signature(OPERATIONS[name]).bind(*args, **_without_numpy_names(kwargs))
+            call = inspect.signature(OPERATIONS[name]).bind(*args, **_options(kwargs))
         except (KeyError, TypeError):
-            return False
+            return None
         call.apply_defaults()
         if name in ("softmax", "log_softmax") and call.arguments["dim"] is None and args[0].ndim == 2:
             call.arguments["dim"] = 1
-        if name == "rms_norm" and call.arguments["eps"] is None:
-            call.arguments["eps"] = torch.finfo(result.dtype).eps
         arguments, first = tape.with_refs(call.args), tensors_in(args, kwargs)[0]
         if (axis := tape.axis_of_rows(first)) is not None and _crosses_rows(name, call.arguments, first.ndim, axis):
             if name == "softmax" and first.shape[axis] == tape.nodes:
-                tape.know(result, reductions.softmax(tape, None, arguments[0]))
-                return True
+                return [reductions.softmax(tape, None, arguments[0])]
             arguments = self._pooled(spelled, name, arguments[0], first, axis), *arguments[1:]
         if name == "sum" and (factors := _inner_product(tape, *arguments)):
             name, arguments = "inner", factors
         try:
-            values = tape.apply_for_parts(name, arguments)
+            return tape.apply_for_parts(name, arguments, least)
         except (TypeError, ValueError, IndexError):
-            return False
-        for part, value in zip(tensors_in(result), values, strict=True):
-            if not tape.is_one_row(tape[value].shape, part, tape[value].over):
-                tape.refuse(spelled, decomposition.ACROSS)
-            tape.know(part, value)
-        return True
+            return None
 
     def _pooled(self, spelled: str, name: str, value: Any, tensor: Tensor, axis: int) -> Ref:
         """Reduce over all nodes or edges. Their axis stays, with one row, so the call's own `dim` still applies."""
@@ -215,23 +223,25 @@ class RowCount(int):
         count.tape = tape
         return count
 
-    def _compare(self, relation: Callable[[int, int], bool], other: int) -> bool:
+    def _compare(self, relation: Callable[[int, Any], bool], other: Any) -> bool:
+        is_equality = relation in (operator.eq, operator.ne)
+        if is_equality and isinstance(other, RowCount):  # This tells the axis of the nodes from that of the edges.
+            return relation(int(self), int(other))
         # Every large graph compares with these thresholds as the example does.
-        if self.tape.recording and other not in (-1, 0, 1, 2, self):
-            self.tape.refuse(f"a comparison of the number of nodes or edges with {other}")
-        return relation(int(self), int(other))
+        if self.tape.recording and isinstance(other, Real) and other not in (-1, 0, 1, 2, int(self)):
+            # Libraries test the lengths of any two axes for equality, so there only the user's own code counts.
+            caller = traceback.extract_stack(limit=2)[0].filename
+            if not (is_equality and in_library(caller)):
+                self.tape.refuse(f"a comparison of the number of nodes or edges with {other}")
+        return relation(int(self), other)
 
-    def __lt__(self, other: int) -> bool:
-        return self._compare(operator.lt, other)
-
-    def __le__(self, other: int) -> bool:
-        return self._compare(operator.le, other)
-
-    def __gt__(self, other: int) -> bool:
-        return self._compare(operator.gt, other)
-
-    def __ge__(self, other: int) -> bool:
-        return self._compare(operator.ge, other)
+    __lt__: Any = functools.partialmethod(_compare, operator.lt)
+    __le__: Any = functools.partialmethod(_compare, operator.le)
+    __gt__: Any = functools.partialmethod(_compare, operator.gt)
+    __ge__: Any = functools.partialmethod(_compare, operator.ge)
+    __eq__: Any = functools.partialmethod(_compare, operator.eq)
+    __ne__: Any = functools.partialmethod(_compare, operator.ne)
+    __hash__ = int.__hash__
 
 
 def _is_in_place(function: Any, spelled: str, kwargs: dict[str, Any]) -> bool:
@@ -245,8 +255,10 @@ def _in_order(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     return [*args, *(kwargs[name] for name in sorted(kwargs, key=order.index))]
 
 
-def _without_numpy_names(kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {{"axis": "dim", "keepdims": "keepdim"}.get(name, name): value for name, value in kwargs.items()}
+def _options(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The keywords under PyTorch's names in place of NumPy's, and without those that only say where a result goes."""
+    names = {"axis": "dim", "keepdims": "keepdim"}
+    return {names.get(name, name): value for name, value in kwargs.items() if name not in ("inplace", "memory_format")}
 
 
 def _index(index: object, rows: int) -> tuple[Any, ...]:
@@ -265,7 +277,7 @@ def _crosses_rows(name: str, arguments: dict[str, Any], ndim: int, axis: int) ->
         before, after = parts[:dots], parts[dots + 1 :]
         part = [*before, *[slice(None)] * (ndim - len(before) - len(after)), *after][axis]
         return not (isinstance(part, slice) and part == slice(None))
-    if name in ("layer_norm", "rms_norm"):
+    if name == "layer_norm":
         return axis >= ndim - len(arguments["shape"])
     if name == "group_norm":
         return axis > 0

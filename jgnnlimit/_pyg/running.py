@@ -71,6 +71,24 @@ class Invocation:
         with torch.no_grad():
             return plain_copy(self.module)(*args, **kwargs).cpu().numpy()
 
+    def gradients(
+        self, graph: Example, weights: dict[str, np.ndarray], cotangent: np.ndarray
+    ) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """The gradients of `(output * cotangent).sum()` in the parameters, at these values of them, and in x."""
+        module, tensors = plain_copy(self.module), self.tensors(graph)
+        parameters = {name: weight for name, weight in module.named_parameters() if name in weights}
+        for name, parameter in parameters.items():
+            parameter.detach().copy_(torch.tensor(weights[name]))
+        x = tensors.get("x", torch.tensor(graph.x))
+        for leaf in x, *parameters.values():
+            leaf.requires_grad_().grad = torch.zeros_like(leaf)
+        with torch.enable_grad():
+            args, kwargs = self.call.arguments(tensors | {"x": x.clone()})  # A leaf may not be changed in place.
+            output = module(*args, **kwargs)
+            if output.requires_grad:
+                output.backward(torch.tensor(cotangent).to(output))
+        return jax.tree.map(lambda leaf: leaf.grad.cpu().numpy(), (parameters, x))
+
     def edge_attr_shapes(self, dim: int) -> list[tuple[int, ...]]:
         """The shapes to try for one edge's attributes. Some layers take a number, and others a vector of one."""
         if self.edge_attr is None:

@@ -79,8 +79,7 @@ class Tape:
         self.coefficients: dict[Ref, tuple[str, EdgeSet, Ref | None]] = {}
         self.modules = [type(module).__name__]  # The names of the modules being run, outermost first.
         self.recording = True
-        self.functions: list[str] = []  # The autograd Functions being run. PyTorch turns gradients off inside them.
-        self.custom_derivatives: set[str] = set()  # The Functions met so far whose own backward is not converted.
+        self.functions = 0  # How many autograd Functions are running. PyTorch turns gradients off inside them.
         self._changed: set[int] = set()  # The addresses of the storages that have been changed in place.
         self._names = {id(tensor): name for name, tensor in [*module.named_parameters(), *module.named_buffers()]}
         self._meanings: dict[int, tuple[Tensor, Meaning]] = {}  # By id. Holding the tensor keeps its id from reuse.
@@ -109,8 +108,8 @@ class Tape:
     def refuse(self, what: str, why: str = "") -> NoReturn:
         """Stop the conversion, and name the last line of the user's code that ran under `running._record`."""
         frames = traceback.extract_stack()
-        start = max(k for k, frame in enumerate(frames) if frame.name == "_record" and _in_library(frame.filename))
-        own = [frame for frame in frames[start:] if not _in_library(frame.filename)]
+        start = max(k for k, frame in enumerate(frames) if frame.name == "_record" and in_library(frame.filename))
+        own = [frame for frame in frames[start:] if not in_library(frame.filename)]
         line = f", at {Path(own[-1].filename).name}:{own[-1].lineno}" if own else ""
         raise NotCovered(f"cannot convert {what} in {self.modules[-1]}{line}" + (f": {why}" if why else ""))
 
@@ -177,13 +176,15 @@ class Tape:
 
     @contextlib.contextmanager
     def changing(self, tensor: Tensor, name: str) -> Iterator[None]:
-        """Wrap the in-place operation `name`. The other tensors that share this one's memory become unusable."""
-        self.know(tensor, self.ref(tensor))  # A constant must go on the tape before its values change.
+        """Wrap the in-place operation `name` and its recording. Other tensors in the same memory become unusable."""
+        self.know(tensor, old := self.ref(tensor))  # A constant must go on the tape before its values change.
         self._changed.add(memory := _memory(tensor))
         shared = [other for other, _ in self._meanings.values() if other is not tensor and _memory(other) == memory]
         yield
         for other in shared:
             self.know(other, Unusable(f"a view of a tensor that {name} has changed in place"))
+        if self.is_frozen and not self[old].frozen:
+            self.know(tensor, self.apply("overwritten", old, self.ref(tensor)))
 
     def is_batch(self, value: object) -> bool:
         """Whether this is PyG's `batch` vector, which here puts every node in graph 0."""
@@ -271,7 +272,7 @@ def _memory(tensor: Tensor) -> int:
     return (tensor if tensor.layout == torch.strided else tensor.values()).untyped_storage().data_ptr()
 
 
-def _in_library(filename: str) -> bool:
+def in_library(filename: str) -> bool:
     # PyG compiles some of its methods from templates, into files named after its modules.
     path = Path(filename)
     return (

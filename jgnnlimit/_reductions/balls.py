@@ -1,53 +1,85 @@
 """Reductions over the sources in a ball around each target.
 
-The sources come in an order that keeps nearby ones together, and are cut into short runs. Each target visits only the
-runs whose bounding boxes meet its ball. Tiles that all their targets share would visit several times as many pairs.
+Sources and targets come in an order that keeps nearby ones together, and the sources are cut into short runs. A few
+targets at a time list the runs whose bounding boxes meet their balls, and visit only those. So the time follows the
+number of pairs in reach.
 """
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from jgnnlimit._numerics import constant, namespace
 from jgnnlimit._pytree import PyTree
-from jgnnlimit._reductions.edges import Edges, PairFunction
-from jgnnlimit._reductions.tiles import map_tiles, split, take
+from jgnnlimit._reductions.tiles import map_tiles, split
 
 State = TypeVar("State")
 _RUN = 32
+_LEAF = 16
+_RUNS_AT_ONCE = 16
 _TARGETS_AT_ONCE = 32
 _PROBES, _PASSES = 16, 3  # Each pass tries so many radii, and narrows the range of the true one as many times.
 
 
-def winners(edges: Edges, centres: Array, radii: Array, function: PairFunction, own: PyTree, others: Array) -> Array:
-    """As `edges.pair_winners`, for edges that join no source outside a target's ball."""
-    edges, centres, radii, own, others = lax.stop_gradient((edges, centres, radii, own, others))
-    runs, masses = split((edges.sources, others), _RUN), split(edges.masses, _RUN, fill="constant")
-    (points, *_), _ = runs
-    low, high = _boxes(points, masses)
+def nearby_order(points: Any) -> Any:
+    """The order of a k-d tree's leaves, in which any aligned run of points has a small bounding box."""
+    points = constant(points)
+    xp, count = namespace(points), len(points)
+    if xp is not np:  # Or XLA would sort a rule's constant points while it compiles, which takes seconds.
+        points = lax.optimization_barrier(points)
+    # The padding up to a power of two is NaN, which every sort puts last.
+    order = xp.arange(max(1 << (count - 1).bit_length(), _LEAF))[None]
+    points = xp.pad(xp.nan_to_num(points), ((0, order.size - count), (0, 0)), constant_values=np.nan).T
+    while order.shape[1] > _LEAF:
+        cells = points[:, order]
+        sides = xp.nan_to_num(cells, nan=-np.inf).max(2) / 2 - xp.nan_to_num(cells, nan=np.inf).min(2) / 2
+        widest = cells[sides.argmax(0), xp.arange(len(order))]
+        order = xp.take_along_axis(order, xp.argsort(widest, 1, stable=True), 1).reshape(2 * len(order), -1)
+    return order.ravel()[:count]
 
-    def of_target(target: PyTree, own: PyTree, centre: Array, radius: Array) -> Array:
-        def on_edge(source: PyTree, other: Array) -> tuple[Array, Array]:
-            weight, presence = edges.pair(target, source)
-            return function(own, other, jnp.where(presence, weight, 1)), presence
 
-        def visit(state: tuple[Array, Array], run: Array) -> tuple[Array, Array]:
-            values, presence = jax.vmap(on_edge)(*take(runs, run))
-            values = jnp.where(jnp.isnan(values), jnp.inf, values)  # NaN wins.
-            wins = (presence * masses[run] != 0)[:, None] & ((values > state[0]) | (state[1] < 0))
-            return jnp.where(wins, values, state[0]), jnp.where(wins, run, state[1])
+def reduce_in_reach(
+    tile: Callable[..., PyTree],
+    merge: Callable[..., PyTree],
+    targets: PyTree,
+    sources: PyTree,
+    masses: Array,
+    points: Array,
+    centres: Array,
+    radii: Array,
+    *,
+    is_costly: bool,
+) -> PyTree:
+    """As `Edges._reduce`, if a source adds nothing to a target unless its point lies in the target's ball."""
+    run = _LEAF if is_costly else 2 * _LEAF  # Shorter runs hold fewer pairs out of reach, and take more steps.
+    runs, masses = split(sources, run), split(masses, run, fill="constant")
+    low, high = _boxes(split(points, run), masses)
 
-        # Each place in a run keeps its own best, so that the loop reduces over no axis.
-        like = jax.eval_shape(jax.vmap(on_edge), *take(runs, 0))[0]
-        start = jnp.full(like.shape, -jnp.inf, like.dtype), jnp.full(like.shape, -1, "int32")
-        is_far = _nearest(low, high, centre) > 1.001 * radius**2  # The factor allows for rounding.
-        best, run = _fold(visit, start, ~is_far)
-        is_top, index = (best == best.max(0)) & (run >= 0), run * _RUN + jnp.arange(_RUN)[:, None]
-        return jnp.where(is_top.any(0), jnp.where(is_top, index, len(others)).min(0), -1)
+    def of_nearby(rows: tuple[PyTree, Array, Array]) -> PyTree:
+        targets, centres, radii = rows
+        gaps = jnp.maximum(jnp.maximum(low - centres.max(0)[:, None], centres.min(0)[:, None] - high), 0)
+        is_near = ~((gaps**2).sum(0) > 1.001 * radii.max() ** 2)  # The factor allows for rounding.
+        (listed,) = jnp.nonzero(is_near, size=len(masses) + _RUNS_AT_ONCE, fill_value=len(masses))
 
-    return map_tiles(lambda rows: jax.vmap(of_target)(*rows), (edges.targets, own, centres, radii), _TARGETS_AT_ONCE)
+        def part(step: Array | int) -> PyTree:
+            index = lax.dynamic_slice_in_dim(listed, step * _RUNS_AT_ONCE, _RUNS_AT_ONCE)
+            nearby = jax.tree.map(lambda rows: lax.collapse(rows[index], 0, 2), runs)
+            return tile(targets, nearby, masses.at[index].get(mode="fill", fill_value=0).ravel())
+
+        def visit(step: Array, state: PyTree) -> PyTree:
+            found = part(step)
+            merged = merge(jax.tree.map(lambda *both: jnp.stack(both), state, found))
+            return jax.tree.map(lambda first, later: jnp.where(step == 0, first, later), found, merged)
+
+        steps = jnp.maximum(-(-is_near.sum() // _RUNS_AT_ONCE), 1)
+        result = lax.fori_loop(0, steps, visit, jax.tree.map(jnp.zeros_like, jax.eval_shape(part, 0)))
+        return jax.tree.map(lambda array: jnp.moveaxis(array, -1, 0), result)
+
+    return map_tiles(of_nearby, (targets, centres, radii), 2 * run)
 
 
 def radii_holding(share: float, centres: Array, points: Array, masses: Array) -> Array:

@@ -11,11 +11,12 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.sharding import Mesh
 
+from jgnnlimit._numerics import divide, with_derivative_of
 from jgnnlimit._pytree import PyTree
 from jgnnlimit._reductions import tiles
-from jgnnlimit._reductions.edges import Edges, PairFunction, with_ones
+from jgnnlimit._reductions.edges import Edges, PairFunction, times_exp, with_ones
 from jgnnlimit._reductions.repair import repair
-from jgnnlimit._reductions.tiles import divide, map_tiles, take, with_derivative_of
+from jgnnlimit._reductions.tiles import map_tiles, take
 from jgnnlimit._reductions.unroll import on_all_pairs
 
 _BLOCK = 16  # A row's Σ w|m| is bounded from below by its terms in a diagonal block of this size.
@@ -122,9 +123,11 @@ class DenseEdges(Edges):
             c, logits = on_all_pairs(lambda other, own, w: function(own, other, w), others, nodes[1], weights)
             c = jnp.where(presence, presence * (1 if c is None else c), 0).astype(messages.dtype)
             if logits is not None:
-                logits = jnp.where(c == 0, -jnp.inf, logits)
-                shift = jnp.maximum(lax.stop_gradient(logits).max(-1, keepdims=True), jnp.finfo(logits.dtype).min)
-                c = c * jnp.exp(logits - shift)
+                logits = jnp.where(presence, logits, -jnp.inf)
+                shift = lax.stop_gradient(logits).max(
+                    -1, keepdims=True, where=c != 0, initial=jnp.finfo(logits.dtype).min
+                )
+                c = times_exp(c, logits, shift)
             sums = jnp.stack([a @ m for a, m in zip(c, sent_by_head, strict=True)], 1)
             return divide(sums[..., :-1], sums[..., -1:])
 

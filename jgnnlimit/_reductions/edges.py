@@ -12,17 +12,26 @@ This is the online softmax of Milakov and Gimelshein (2018).
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh
 
+from jgnnlimit._numerics import (
+    as_ranks,
+    divide,
+    from_ranks,
+    nan_max,
+    unless_differentiated,
+    with_derivative_of,
+)
 from jgnnlimit._pytree import PyTree, PyTreeObject
 from jgnnlimit._reductions import tiles
-from jgnnlimit._reductions.tiles import divide, length, map_tiles, split, take, with_derivative_of
+from jgnnlimit._reductions.tiles import length, map_tiles, split, take
 from jgnnlimit._reductions.unroll import on_all_pairs
 
 PairFunction = Callable[[Any, Array, Array], Any]  # It takes a target's `own` row, a source's row of `others`, and w.
@@ -52,6 +61,10 @@ class Edges(PyTreeObject):
     def mean(self, messages: Array) -> Array:
         """The mean over neighbours of w_ij m_j."""
         raise NotImplementedError
+
+    def joins_own_place(self) -> Array:
+        """Whether each target would have a neighbour of positive weight in a source at its own place."""
+        return jnp.ones(length(self.targets), bool)
 
     def tile_shape(self, width: int = 1) -> tuple[int, int]:
         """The targets and sources of a tile that holds `width` values for each pair."""
@@ -85,11 +98,18 @@ class Edges(PyTreeObject):
         """The sum over neighbours of mass_ij w_ij m_j."""
         return self._tiled_sums(self.targets, messages)
 
+    def sums_and_squares(self, messages: Array) -> Array:
+        """As `sums`, but the last channel is summed under the squares of mass_ij w_ij, and has no derivative."""
+        return self._weighted_sums(self.targets, messages, squares=True)
+
     def _tiled_sums(self, targets: PyTree, messages: Array) -> Array:
+        return self._weighted_sums(targets, messages, squares=False)
+
+    def _weighted_sums(self, targets: PyTree, messages: Array, squares: bool) -> Array:
         def tile(targets: PyTree, sources: PyTree, masses: Array) -> Array:
             weight, presence = on_all_pairs(self.pair, targets, sources[0])
-            sent = masses * sources[1].T
-            return sent @ jnp.where(presence, weight if presence.dtype == bool else weight * presence, 0)
+            weights = jnp.where(presence, weight if presence.dtype == bool else weight * presence, 0)
+            return _weighted(sources[1], masses, weights, squares)
 
         return self._reduce(tile, _total, targets, (self.sources, messages), skip_zero_weights=True)
 
@@ -104,7 +124,7 @@ class Edges(PyTreeObject):
         value, _ = lax.stop_gradient(self).scan_max(lax.stop_gradient(messages), locate=False)
         best, winners = self._locate(messages)
         differentiable = with_derivative_of(best, self.products_at(winners, messages).astype(best.dtype))
-        return tiles.unless_differentiated(value, differentiable)
+        return unless_differentiated(value, differentiable)
 
     def scan_max(self, messages: Array, *, locate: bool) -> tuple[Array, Array]:
         """The maxima, and if asked the index of the run of sources that holds each. Without a neighbour: 0 and -1."""
@@ -189,6 +209,23 @@ class Edges(PyTreeObject):
         width = self._width(function, own, others)
         return self._reduce(tile, _total, (self.targets, own), (self.sources, others), width)
 
+    def pair_sums_and_squares(
+        self, function: PairFunction, own: PyTree, others: Array, by_size: Array, by_weight: Array
+    ) -> Array:
+        """Three sums from one pass: `pair_sums`, `by_size` times the size of its terms, and `sums_and_squares`."""
+
+        def tile(targets: PyTree, sources: PyTree, masses: Array) -> Array:
+            (values, weight), presence = self._pair_values(
+                lambda *edge: (function(*edge), edge[2]), targets, sources[:2]
+            )
+            mass = masses[:, None] * presence
+            terms = jnp.where(mass, values, 0) * mass
+            sizes = sources[2].T @ jnp.abs(lax.stop_gradient(terms)).sum(0)
+            return jnp.vstack([terms.sum(1), sizes, _weighted(sources[3], masses, weight * presence, squares=True)])
+
+        sources = self.sources, others, by_size, by_weight
+        return self._reduce(tile, _total, (self.targets, own), sources, self._width(function, own, others))
+
     def pair_winners(self, function: PairFunction, own: PyTree, others: Array) -> Array:
         """As `winners`, for function(own_i, others_j, w_ij)."""
 
@@ -197,72 +234,125 @@ class Edges(PyTreeObject):
             mass = masses[:, None] * presence
             # A neighbour must beat those that are none, even with a message of -inf.
             values = jnp.where(mass, jnp.maximum(values, jnp.finfo(values.dtype).min), -jnp.inf)
-            return tiles.nan_max(values, 1), sources[2][jnp.argmax(values, 1)], mass.any(0)[None]
+            return nan_max(values, 1), sources[2][jnp.argmax(values, 1)], mass.any(0)[None]
 
-        def merge(parts: tuple[Array, Array, Array]) -> Array:
+        def merge(parts: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             values, index, occupied = parts
             first = jnp.argmax(jnp.where(occupied, values, -jnp.inf), 0, keepdims=True)
-            return jnp.where(occupied.any(0), jnp.take_along_axis(index, first, 0)[0], -1)
+            return jnp.take_along_axis(values, first, 0)[0], jnp.take_along_axis(index, first, 0)[0], occupied.any(0)
 
         sources = (self.sources, others, jnp.arange(len(others)))
         targets, sources = lax.stop_gradient(((self.targets, own), sources))
-        return self._reduce(tile, merge, targets, sources, self._width(function, own, others))
+        _, winners, occupied = self._reduce(tile, merge, targets, sources, self._width(function, own, others))
+        return jnp.where(occupied, winners, -1)
 
     def pair_max(self, function: PairFunction, own: PyTree, others: Array) -> Array:
         """The maximum over neighbours of function(own_i, others_j, w_ij)."""
+        return self.pair_max_or(function, own, others, 0)
+
+    def pair_max_or(self, function: PairFunction, own: PyTree, others: Array, empty: float) -> Array:
+        """As `pair_max`, with the value `empty` for a target without neighbours."""
 
         def one(target: PyTree, own: PyTree, winner: Array, channel: Array) -> Array:
             weight, _ = self.pair(target, take(self.sources, winner))
-            return jnp.where(winner < 0, 0, function(own, others[winner], jnp.where(winner < 0, 1, weight))[channel])
+            return jnp.where(
+                winner < 0, empty, function(own, others[winner], jnp.where(winner < 0, 1, weight))[channel]
+            )
 
         winners = self.pair_winners(function, own, others)
         per_target = jax.vmap(jax.vmap(one, (None, None, 0, 0)), (0, 0, 0, None))
         channels = jnp.arange(winners.shape[1])
         tile = jax.checkpoint(lambda rows: per_target(rows[0], rows[1], rows[2], channels))
-        return map_tiles(tile, (self.targets, own, winners), 4096)
+        at_winners = map_tiles(tile, (self.targets, own, winners), 4096)
+        return unless_differentiated(
+            from_ranks(self._highest_ranks(function, own, others), empty).astype(at_winners.dtype), at_winners
+        )
+
+    def _highest_ranks(self, function: PairFunction, own: PyTree, others: Array) -> Array:
+        """The same maxima without their winners, which only a derivative needs."""
+
+        def tile(targets: PyTree, sources: PyTree, masses: Array) -> Array:
+            values, presence = self._pair_values(function, targets, sources)
+            is_neighbor = masses[:, None] * presence != 0
+            return jnp.where(is_neighbor, as_ranks(values), 0).max(1)
+
+        targets, sources = lax.stop_gradient(((self.targets, own), (self.sources, others)))
+        return self._reduce(tile, lambda parts: parts.max(0), targets, sources, self._width(function, own, others))
+
+    def neighbor_lists(self, count: int) -> Callable[[PyTree, Array], tuple[Array, Array, Array]]:
+        """A function from a target and its number to `count` sources, their weights, and which are its neighbours."""
+
+        def of(target: PyTree, index: Array) -> tuple[Array, Array, Array]:
+            neighbors = jnp.arange(count)
+            if self.skip_self:
+                neighbors += neighbors >= index  # This steps over the node itself.
+            weights, presence = jax.vmap(self.pair, (None, 0))(target, take(self.sources, neighbors))
+            return neighbors, weights, presence.astype(bool)
+
+        return of
 
     def attend(self, function: PairFunction, own: PyTree, others: Array, messages: Array) -> Array:
         """The mean of messages of shape (sources, heads, width), under each head's weights c exp(logits).
 
         `function` returns a pair's factors c and its logits, one for each head. Either may be None.
         """
+        return self._attend(function, own, others, messages, squares=False)
 
-        def terms(targets: PyTree, sources: PyTree, masses: Array) -> tuple[Array, Any]:
-            """A tile's c and logits, with c = 0 and logits = -inf where there is no edge."""
-            (c, logits), presence = self._pair_values(function, targets[:2], sources[:2])
-            c = jnp.where(masses[:, None] * presence, presence * (1 if c is None else c), 0).astype(messages.dtype)
-            return c, None if logits is None else jnp.where(c == 0, -jnp.inf, logits)
+    def attend_and_squares(self, function: PairFunction, own: PyTree, others: Array, messages: Array) -> Array:
+        """As `attend`, but the last channel is summed under the squares of the normalised weights."""
+        return self._attend(function, own, others, messages, squares=True)
 
-        def weigh(weights: Array, sources: PyTree, masses: Array) -> Array:
-            sent = (masses[:, None, None] * sources[2]).transpose(1, 2, 0)
-            return jnp.stack([m @ p for m, p in zip(sent, weights, strict=True)])
+    def _attend(self, function: PairFunction, own: PyTree, others: Array, messages: Array, squares: bool) -> Array:
+        heads = messages.shape[1]
+
+        def by_head(*edge: Any) -> list[Any]:
+            """Each head's c and logit. Stacked in one array, they would keep XLA from vectorising the loop."""
+            terms = function(*edge)
+            return [[None if term is None else term[head % len(term)] for term in terms] for head in range(heads)]
+
+        def terms(targets: PyTree, sources: PyTree, masses: Array) -> Iterator[tuple[Array, Any, Array]]:
+            """For each head, a tile's c and logits, which are 0 and -inf where there is no edge, and its messages."""
+            scores, presence = self._pair_values(by_head, targets[:2], sources[:2])
+            presence = lax.optimization_barrier(presence) if heads > 1 else presence  # The heads share it.
+            for (c, logits), sent in zip(scores, jnp.unstack(sources[2], axis=1), strict=True):
+                is_edge = masses[:, None] * presence
+                c = jnp.where(is_edge, presence * (1 if c is None else c), 0).astype(messages.dtype)
+                yield c, None if logits is None else jnp.where(is_edge, logits, -jnp.inf), sent
 
         def own_shift(targets: PyTree, sources: PyTree, masses: Array) -> tuple[Array, Array]:
             """A tile's sums under its own largest logit as the shift, and that shift."""
-            c, logits = terms(targets, sources, masses)
-            shift = jnp.maximum(logits.max(1, keepdims=True), jnp.finfo(logits.dtype).min)
-            return weigh(c * jnp.exp(logits - shift), sources, masses), shift
+            sums, shifts = [], []
+            for c, logits, sent in terms(targets, sources, masses):
+                logits = jnp.where(c == 0, -jnp.inf, logits)
+                shifts.append(jnp.maximum(logits.max(0, keepdims=True), jnp.finfo(logits.dtype).min))
+                sums.append(_weighted(sent, masses, c * jnp.exp(logits - shifts[-1]), squares))
+            return jnp.stack(sums), jnp.stack(shifts)
 
         def merge(parts: tuple[Array, Array]) -> tuple[Array, Array]:
-            sums, shifts = parts  # A tile whose total weight, in the last channel, is 0 must not set the shift.
-            shifts = jnp.where(sums[..., -1:, :] == 0, jnp.finfo(shifts.dtype).min, shifts)
-            return (sums * jnp.exp(shifts - shifts.max(0))).sum(0), shifts.max(0)
+            sums, shifts = parts  # A tile whose total weight, in the first channel, is 0 must not set the shift.
+            shifts = jnp.where(sums[..., :1, :] == 0, jnp.finfo(shifts.dtype).min, shifts)
+            factors = jnp.exp(shifts - shifts.max(0))
+            return (sums * jnp.where(is_squared[:, None], factors**2, factors)).sum(0), shifts.max(0)
 
         def known_shift(targets: PyTree, sources: PyTree, masses: Array) -> Array:
             """A tile's sums under the shift that comes with its targets, if there are logits."""
-            c, logits = terms(targets, sources, masses)
-            return weigh(
-                c if logits is None else c * jnp.exp(logits - jnp.moveaxis(targets[2], 0, -1)), sources, masses
-            )
+            sums = []
+            for head, (c, logits, sent) in enumerate(terms(targets, sources, masses)):
+                weights = c if logits is None else times_exp(c, logits, targets[2][:, head, 0])
+                sums.append(_weighted(sent, masses, weights, squares))
+            return jnp.stack(sums)
 
-        targets, sources = (self.targets, own), (self.sources, others, with_ones(messages))
+        sent = jnp.concatenate([jnp.ones_like(messages[..., :1]), messages], -1)
+        is_squared = np.append(np.zeros(messages.shape[-1], bool), squares)
+        targets, sources = (self.targets, own), (self.sources, others, sent)
         reduce = functools.partial(self._reduce, width=self._width(function, own, others))
         if jax.eval_shape(function, take(own, 0), others[0], self.masses[0])[1] is None:
             sums = reduce(known_shift, _total, targets, sources)
         else:  # One pass finds the value and the shift. Given the shift, tiles just add up, so gradients stay in O(n).
             sums, shift = lax.stop_gradient(reduce(own_shift, merge, *lax.stop_gradient((targets, sources))))
             sums = with_derivative_of(sums, reduce(known_shift, _total, (*targets, shift), sources))
-        return divide(sums[..., :-1], sums[..., -1:])
+        means = divide(sums[..., 1:], sums[..., :1])
+        return means.at[..., -1].set(lax.stop_gradient(divide(means[..., -1], sums[..., 0]))) if squares else means
 
     def _pair_values(self, function: PairFunction, targets: PyTree, sources: PyTree) -> tuple[Array, Array]:
         """The function's value and the presence for all pairs. Each node is (what `pair` takes, its features).
@@ -292,7 +382,10 @@ class Edges(PyTreeObject):
         width: int = 1,
         skip_zero_weights: bool = False,
     ) -> Any:
-        """Merge tile(targets, sources, masses) over tiles of sources. Both functions put targets on the last axis."""
+        """Merge tile(targets, sources, masses) over tiles of sources. Both functions put targets on the last axis.
+
+        `merge` takes the results of several tiles, stacked, and returns what one tile of all their sources would.
+        """
         height, span = self.tile_shape(width)
         masses, columns = split(self.masses, span, fill="constant"), split(sources, span)
 
@@ -309,6 +402,21 @@ class Edges(PyTreeObject):
             return jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), merge(lax.map(column, (columns, masses, skips))))
 
         return map_tiles(rows, targets, height, self.mesh, self._active_targets(targets))
+
+
+def _weighted(messages: Array, masses: Array, weights: Array, squares: bool) -> Array:
+    """A tile's sums, with shape (channels, targets). With `squares` the last is under the squares of the weights."""
+    sent = masses * messages.T
+    if not squares:
+        return sent @ weights
+    factors, constants = lax.stop_gradient((masses * sent[-1], weights))
+    return jnp.vstack([sent[:-1] @ weights, (factors[:, None] * constants**2).sum(0)])
+
+
+def times_exp(c: Array, logits: Array, shift: Array) -> Array:
+    """c exp(logits - shift). An edge with c = 0 has a slope in c too. It sets no shift, so its exponent is capped."""
+    cap = math.log(jnp.finfo(logits.dtype).max) / 2
+    return c * jnp.exp(logits - lax.stop_gradient(jnp.maximum(shift, logits - cap)))
 
 
 def _total(parts: Array) -> Array:

@@ -21,6 +21,9 @@ class EveryoneEdges(Edges):
     def sums(self, messages: Array) -> Array:
         return self._for_all((self.masses[:, None] * messages).sum(0))
 
+    def sums_and_squares(self, messages: Array) -> Array:
+        return self.sums(messages.at[:, -1].set(jax.lax.stop_gradient(self.masses * messages[:, -1])))
+
     def mean(self, messages: Array) -> Array:
         return self.sums(messages) / self.masses.sum()
 

@@ -7,7 +7,6 @@ which run of consecutive sources it was found.
 """
 
 import functools
-import inspect
 import os
 from typing import Any
 
@@ -131,18 +130,16 @@ def _launch(
     absent = jnp.where(tiles.split(masses, span, fill="constant")[0] > 0, 0, -jnp.inf).astype("float32")
     columns = [tiles.split(sources, span)[0], tiles.split(messages, span, fill="constant")[0], absent]
     table = jnp.pad(jnp.column_stack(columns), ((0, 0), (0, -(dim + width + 1) % 4)))
-    # JAX renamed two arguments in 0.11.
-    renamed = "out_type" in inspect.signature(plgpu.kernel).parameters
-    buffers: dict[str, Any] = {
-        "out_type" if renamed else "out_shape": jax.ShapeDtypeStruct((shares, len(initial), row_blocks * rows), "f4"),
-        "scratch_types" if renamed else "scratch_shapes": [plgpu.SMEM((_TILE, table.shape[1]), "f4"), plgpu.Barrier()],
-    }
     points = tiles.split(targets, row_blocks * rows)[0].T
     with jax.enable_x64(False):
-        options = plgpu.CompilerParams(approx_math=True)
-        # The last axis of the grid is CUDA's x. The others stop at 65,535, which the rows pass at n = 2²⁴.
         call = plgpu.kernel(
-            kernel, grid=(shares, row_blocks), grid_names=("share", "rows"), compiler_params=options, **buffers
+            kernel,
+            out_type=jax.ShapeDtypeStruct((shares, len(initial), row_blocks * rows), "f4"),
+            scratch_types=[plgpu.SMEM((_TILE, table.shape[1]), "f4"), plgpu.Barrier()],
+            # The last axis of the grid is CUDA's x. The others stop at 65,535, which the rows pass at n = 2²⁴.
+            grid=(shares, row_blocks),
+            grid_names=("share", "rows"),
+            compiler_params=plgpu.CompilerParams(approx_math=True),
         )
         parts = call(points, jnp.arange(row_blocks * rows, dtype="int32"), table)[:, :, :count]
     values, found = parts[:, :width], parts[:, -width:]

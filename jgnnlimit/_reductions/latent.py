@@ -5,6 +5,7 @@ kernels take n² time, in the tiles of `Edges` or in the fused kernel of `gpu`. 
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,13 +13,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import Mesh
 
+from jgnnlimit._numerics import divide, unless_differentiated, with_derivative_of
 from jgnnlimit._pytree import PyTree
 from jgnnlimit._reductions import balls, envelope, gpu, low_rank
-from jgnnlimit._reductions.edges import Edges, PairFunction
-from jgnnlimit._reductions.offers import BuiltIn, Kernel, Local, Positive, Separable, is_ball, offers
+from jgnnlimit._reductions.edges import Edges
+from jgnnlimit._reductions.offers import BuiltIn, Gaussian, Kernel, Local, Positive, offers
 from jgnnlimit._reductions.repair import repair
 from jgnnlimit._reductions.sparse import segment_sums, segment_winners
-from jgnnlimit._reductions.tiles import divide, split, take, with_derivative_of
+from jgnnlimit._reductions.tiles import split, take
 from jgnnlimit._reductions.unroll import on_all_pairs
 
 _SUMMED_AT_ONCE = 1 << 16
@@ -68,6 +70,32 @@ class KernelEdges(Edges):
         gaps = jnp.maximum(jnp.maximum(runs.min(1) - x.max(0), x.min(0) - runs.max(1)), 0)  # Between bounding boxes.
         return ((gaps**2).sum(1) > reach**2) & ~jnp.isnan(x).any()
 
+    def _reduce(
+        self,
+        tile: Callable[..., PyTree],
+        merge: Callable[..., PyTree],
+        targets: PyTree,
+        sources: Any,
+        width: int = 1,
+        skip_zero_weights: bool = False,
+    ) -> Any:
+        tiled = super()._reduce(tile, merge, targets, sources, width, skip_zero_weights)
+        if not (self.skips_far and (skip_zero_weights or self._are_absent_when_far())):
+            return tiled
+        assert offers(self.kernel, Local)
+        x, points = jax.tree.leaves(targets)[0], self.sources[0]
+        ball = x[:, : points.shape[1]], jnp.broadcast_to(self.kernel.reach(x), len(x))
+        operands = lax.stop_gradient((targets, sources, self.masses, points, *ball))
+        # The lists of pairs have no fixed length, and so no reverse derivative.
+        return unless_differentiated(
+            lax.stop_gradient(balls.reduce_in_reach(tile, merge, *operands, is_costly=width > 1)), tiled
+        )
+
+    def joins_own_place(self) -> Array:
+        dim = self.sources[0].shape[1]  # A target may carry its radius as a further column.
+        weight, presence = jax.vmap(lambda x: self.pair((x, None), (x[:dim], None)))(self.targets[0])
+        return weight * presence > 0
+
     def _are_absent_when_far(self) -> bool:
         """Whether a source out of the kernel's reach is no neighbour, as opposed to a neighbour of weight 0."""
         return False
@@ -92,6 +120,13 @@ class KernelEdges(Edges):
         size = self.tile_shape()[0] * (1 if self.mesh is None else self.mesh.size)
         return repair(values, inaccurate, lambda rows: self._tiled_sums(take(self.targets, rows), messages), size)
 
+    def sums_and_squares(self, messages: Array) -> Array:
+        if low_rank.basis_for(self.kernel, self.side, self.targets[0], self.sources[0]) is None:
+            return super().sums_and_squares(messages)
+        kernel: Any = self.kernel  # The square of a Gaussian is a narrower one.
+        squared = self.with_fields(kernel=kernel.replace(scale=kernel.scale / 2**0.5), masses=self.masses**2)
+        return jnp.hstack([self.sums(messages[:, :-1]), lax.stop_gradient(squared.sums(messages[:, -1:]))])
+
     def _quadratic_sums(self, messages: Array) -> Array:
         """The sums over all pairs. The GPU kernel has no derivative, so that of the tiles serves for it."""
         tiled = Edges.sums(self, messages)
@@ -103,7 +138,7 @@ class KernelEdges(Edges):
 
     def scan_max(self, messages: Array, *, locate: bool) -> tuple[Array, Array]:
         promising = self.side is not None and envelope.is_promising(self.targets[0], self.sources[0], messages.shape[1])
-        if not (promising and offers(self.kernel, Separable)):
+        if not (promising and offers(self.kernel, Gaussian)):
             return self._quadratic_max(messages, locate=locate)
 
         @jax.custom_batching.sequential_vmap  # Each graph takes its own walk, and its own choice of path.
@@ -211,8 +246,9 @@ class BernoulliEdges(KernelEdges):
 
     def pair(self, target: PyTree, source: PyTree) -> tuple[Array, Array]:
         chance, distinct = super().pair(target, source)
-        chance = lax.stop_gradient(self.sparsity * chance)
-        joined = (_coin(target[2], source[2]) < chance) | (target[1] == source[1])
+        chance = lax.stop_gradient(self.sparsity * _probability(chance))
+        # A NaN probability gives an edge, so that its NaN weight reaches the result.
+        joined = ~(_coin(target[2], source[2]) > chance) | (target[1] == source[1])
         return jnp.where(jnp.isnan(chance), jnp.nan, jnp.ones((), self.masses.dtype)), joined & distinct
 
     def mean(self, messages: Array) -> Array:
@@ -228,7 +264,7 @@ class ExpectedEdges(KernelEdges):
     complete = False
 
     def pair(self, target: PyTree, source: PyTree) -> tuple[Array, Array]:
-        chance, _ = super().pair(target, source)
+        chance = _probability(super().pair(target, source)[0])
         if offers(self.kernel, Positive):  # Underflow must not remove a neighbour from a maximum.
             chance = jnp.maximum(chance, jnp.finfo(chance.dtype).tiny ** 0.75)
         return jnp.ones_like(chance), chance
@@ -236,21 +272,19 @@ class ExpectedEdges(KernelEdges):
     def _are_absent_when_far(self) -> bool:
         return not offers(self.kernel, Positive)
 
-    def pair_winners(self, function: PairFunction, own: PyTree, others: Array) -> Array:
-        if not (offers(self.kernel, Local) and is_ball(self.kernel)):
-            return super().pair_winners(function, own, others)
-        x = self.targets[0]
-        radii = jnp.broadcast_to(self.kernel.reach(x), len(x))
-        return balls.winners(self, x[:, : self.sources[0].shape[1]], radii, function, own, others)
-
     def mean(self, messages: Array) -> Array:
         return self.average(messages)
 
     scan_max = Edges.scan_max  # The fast paths of `KernelEdges` would take the kernel's value for the weight.
 
 
+def _probability(weight: Array) -> Array:
+    """W within [0, 1], which a kernel may leave where no check has looked. `clip` would halve the slope at 0 and 1."""
+    return jnp.where(weight > 1, 1, jnp.where(weight < 0, 0, weight))
+
+
 def _coin(first: Array, second: Array) -> Array:
-    """A uniform number in [0, 1), symmetric in two tags of two random words each."""
+    """A uniform number in (0, 1], symmetric in two tags of two random words each."""
 
     def mix(word: Array) -> Array:  # The finaliser of MurmurHash3.
         word = (word ^ word >> 16) * jnp.uint32(0x85EBCA6B)
@@ -258,6 +292,4 @@ def _coin(first: Array, second: Array) -> Array:
         return word ^ word >> 16
 
     word = mix(mix(first[0] + second[0]) + (first[1] ^ second[1]))
-    # float32 holds the top 24 bits. Where those are all 0 the rest count too, or no probability would be too small.
-    top, rest = (part.astype("int32").astype("float32") for part in (word >> 8, word & 255))
-    return jnp.maximum(top, (rest + 0.5) / 256) * 2.0**-24
+    return ((word >> 1).astype("int32").astype("float32") + 0.5) * 2.0**-31  # A signed integer converts faster.

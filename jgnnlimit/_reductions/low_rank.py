@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array, lax
 
 from jgnnlimit._reductions import tiles
-from jgnnlimit._reductions.offers import Kernel, Separable, offers
+from jgnnlimit._reductions.offers import Gaussian, Kernel, offers
 
 SMALLEST_PROBLEM = 4096**2  # Up to this many pairs, tiles take less time than compiling the expansion.
 _LARGEST_RANK = 8192
@@ -36,7 +36,7 @@ class Basis(NamedTuple):
 
 def basis_for(kernel: Kernel, side: float | None, targets: Array, sources: Array) -> Basis | None:
     """The expansion, if there is one that is cheaper than tiles."""
-    scale, pairs = kernel.scale if offers(kernel, Separable) else None, len(targets) * len(sources)
+    scale, pairs = kernel.scale if offers(kernel, Gaussian) else None, len(targets) * len(sources)
     if side is None or not isinstance(scale, float) or pairs <= SMALLEST_PROBLEM or side > 25 * scale:
         return None
     basis = _basis(side, scale, sources.shape[1], float(jnp.finfo(jnp.result_type(targets, sources)).eps))

@@ -36,7 +36,7 @@ class Kernel(Protocol):
     def __call__(self, x: Array, y: Array, /) -> Any: ...
 
 
-class Separable(Protocol):
+class Gaussian(Protocol):
     """W(x, y) = exp(-|x - y|² / scale²), which factors over the axes."""
 
     scale: float | Array
@@ -50,7 +50,7 @@ class BuiltIn(Protocol):
     """W is one of the package's formulas: it is valid, has a finite derivative at x = y, and closes over nothing."""
 
 
-class Jumps(Protocol):
+class Radius(Protocol):
     """W is 1 within the distance `scale`, and 0 beyond."""
 
     scale: float | Array

@@ -4,6 +4,7 @@ A scatter adds its terms one after another, which loses digits at a node of high
 again in fixed-point integers, which add up exactly. Maxima are taken on the bits of the floats, which keeps NaN.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -11,9 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jgnnlimit._numerics import as_ranks, divide, from_ranks, with_derivative_of
 from jgnnlimit._pytree import PyTree
-from jgnnlimit._reductions.edges import Edges, PairFunction, with_ones
-from jgnnlimit._reductions.tiles import divide, take, with_derivative_of
+from jgnnlimit._reductions.edges import Edges, PairFunction, times_exp, with_ones
+from jgnnlimit._reductions.tiles import take
 
 State = TypeVar("State")
 _CHUNK = 1 << 15
@@ -76,8 +78,11 @@ class SparseEdges(Edges):
     The list is read in chunks, so no array holds a message for every edge.
     """
 
+    complete = False
+
     def __init__(self, senders: Array, receivers: Array, weights: Array, size: int) -> None:
         self.senders, self.receivers, self.weights, self.size = senders, receivers, weights, size
+        self.targets = self.sources = jnp.arange(size, dtype="int32")
 
     def sums(self, messages: Array) -> Array:
         return self._sums(_products(messages))
@@ -97,21 +102,38 @@ class SparseEdges(Edges):
     def pair_max(self, function: PairFunction, own: PyTree, others: Array) -> Array:
         return self._max(_pair_values(function, own, others))
 
+    def neighbor_lists(self, count: int) -> Callable[[PyTree, Array], tuple[Array, Array, Array]]:
+        receivers, order = lax.sort_key_val(self.receivers, jnp.arange(len(self.receivers)))
+        starts = jnp.searchsorted(receivers, jnp.arange(self.size + 1))
+        senders, weights = (jnp.pad(array[order], (0, count), "edge") for array in (self.senders, self.weights))
+
+        def of(target: PyTree, index: Array) -> tuple[Array, Array, Array]:
+            # The slice runs on into the edges of later nodes, which the mask leaves out.
+            from_start = functools.partial(lax.dynamic_slice_in_dim, start_index=starts[index], slice_size=count)
+            return from_start(senders), from_start(weights), jnp.arange(count) < starts[index + 1] - starts[index]
+
+        return of
+
     def attend(self, function: PairFunction, own: PyTree, others: Array, messages: Array) -> Array:
         def scores(chunk: _EdgeChunk) -> tuple[Array, PyTree]:
             c, logits = _pair_values(function, own, others)(chunk)
-            c = jnp.where(chunk.receivers[:, None] < self.size, 1 if c is None else c, 0).astype(messages.dtype)
-            return c, None if logits is None else jnp.where(c == 0, -jnp.inf, logits)
+            is_edge = chunk.receivers[:, None] < self.size
+            c = jnp.where(is_edge, 1 if c is None else c, 0).astype(messages.dtype)
+            return c, None if logits is None else jnp.where(is_edge, logits, -jnp.inf)
+
+        def logits_that_count(chunk: _EdgeChunk) -> Array:
+            c, logits = scores(chunk)
+            return jnp.where(c == 0, -jnp.inf, logits)
 
         shift = None
         if self._shape_of(scores)[1] is not None:
-            shift, _ = self._winners(lambda chunk: scores(chunk)[1])
+            shift, _ = self._winners(logits_that_count)
             shift = jnp.maximum(shift, jnp.finfo(shift.dtype).min)
         sent = with_ones(messages)
 
         def terms(chunk: _EdgeChunk) -> Array:
             c, logits = scores(chunk)
-            weights = c if shift is None else c * jnp.exp(logits - shift[chunk.receivers])
+            weights = c if shift is None else times_exp(c, logits, shift[chunk.receivers])
             return weights[..., None] * sent[chunk.senders]
 
         sums = self._sums(terms)
@@ -169,33 +191,22 @@ class SparseEdges(Edges):
     def _winners(self, terms: Terms) -> tuple[Array, Array]:
         """Each node's maximum, or 0 without an edge, and the place of the first edge that attains it. NaN wins."""
         like, nowhere = self._shape_of(terms), len(self.senders)
-        integer = jnp.dtype(f"int{8 * like.dtype.itemsize}")
 
         def step(state: tuple[Array, Array], chunk: _EdgeChunk) -> tuple[Array, Array]:
-            values = lax.stop_gradient(terms(chunk))
-            values = jnp.where(jnp.isnan(values), jnp.nan, jnp.where(values == 0, 0, values))  # One NaN, and one 0.
-            ranks = lax.optimization_barrier(_flip_negatives(values.view(integer)))
+            ranks = lax.optimization_barrier(as_ranks(terms(chunk)))
             best = state[0].at[chunk.receivers].max(ranks, mode="drop")
             places = jnp.where(ranks == best[chunk.receivers], chunk.places[:, None], nowhere)
             return best, jnp.where(best > state[0], nowhere, state[1]).at[chunk.receivers].min(places, mode="drop")
 
-        shape, lowest = (self.size, like.shape[1]), jnp.iinfo(integer).min
-        best, winners = self._fold(step, (jnp.full(shape, lowest, integer), jnp.full(shape, nowhere, "int32")))
-        return jnp.where(best == lowest, 0, _flip_negatives(best).view(like.dtype)), winners
+        shape, integer = (self.size, like.shape[1]), f"uint{8 * like.dtype.itemsize}"
+        best, winners = self._fold(step, (jnp.zeros(shape, integer), jnp.full(shape, nowhere, "int32")))
+        return from_ranks(best), winners
 
     def _max(self, terms: Terms) -> Array:
         best, winners = self._winners(terms)
         # Only the winning edge adds to this sum, so it equals the maximum and has its derivative.
         won = self._add_up(lambda chunk: jnp.where(winners[chunk.receivers] == chunk.places[:, None], terms(chunk), 0))
         return with_derivative_of(best, won)
-
-
-def _flip_negatives(bits: Array) -> Array:
-    """Map the bits of floats to integers in the same order, with NaN on top. It is its own inverse.
-
-    XLA's maximum of floats may drop a NaN, and that of these integers does not.
-    """
-    return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
 
 
 def _products(messages: Array) -> Terms:

@@ -1,7 +1,7 @@
-"""Loops over tiles of nodes, and the arithmetic that all reductions share."""
+"""Loops over tiles of nodes."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -47,7 +47,7 @@ def split(nodes: PyTree, size: int, *, fill: str = "edge") -> PyTree:
 
     def one(array: Array) -> Array:
         padding = [(0, -len(array) % size)] + [(0, 0)] * (array.ndim - 1)
-        return jnp.pad(array, padding, mode=fill).reshape(-1, size, *array.shape[1:])
+        return jnp.pad(array, padding, mode=fill).reshape(-(-len(array) // size), size, *array.shape[1:])
 
     return jax.tree.map(one, nodes)
 
@@ -91,43 +91,3 @@ def unless_skipped(skip: Array, function: Callable[..., PyTree], *arguments: PyT
 
 def take(nodes: PyTree, index: ArrayLike | tuple[ArrayLike, ...]) -> PyTree:
     return jax.tree.map(lambda array: array[index], nodes)
-
-
-def look_up(table: ArrayLike, *index: Array) -> Array:
-    """`table[index]`, and NaN for an index outside the table, which JAX would move to the nearest entry."""
-    return jnp.asarray(table).at[index].get(mode="fill", wrap_negative_indices=False)
-
-
-def divide(numerator: Array, denominator: Array) -> Array:
-    """The quotient, or 0 with a finite gradient where the denominator is 0."""
-    empty = denominator == 0
-    return jnp.where(empty, 0, numerator / jnp.where(empty, 1, denominator))
-
-
-def nan_max(values: Array, axis: int | None = None) -> Array:
-    """`max` that keeps a NaN, which some XLA reductions drop. Its gradient goes to the first winner."""
-    values = values.ravel() if axis is None else jnp.moveaxis(values, axis, 0)
-    return jnp.take_along_axis(values, jnp.argmax(values, 0, keepdims=True), 0)[0]
-
-
-@jax.jit
-def largest_difference(first: Array, second: Array) -> Array:
-    return nan_max(jnp.abs(first - second))
-
-
-@jax.custom_jvp
-def with_derivative_of(value: Any, expression: Any) -> Any:
-    """Return `value` with the derivatives of an equal `expression`, which is computed only for them."""
-    return value
-
-
-with_derivative_of.defjvp(lambda primals, tangents: (with_derivative_of(*primals), tangents[1]))
-
-
-@jax.custom_jvp
-def unless_differentiated(value: Array, expression: Array) -> Array:
-    """Return `value`, or under differentiation the equal `expression`. Only one of the two is ever computed."""
-    return value
-
-
-unless_differentiated.defjvp(lambda primals, tangents: (primals[1], tangents[1]))

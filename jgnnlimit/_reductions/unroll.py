@@ -6,6 +6,7 @@ as lists of scalars it is one fused loop over contiguous targets, which is about
 
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,11 +15,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
-from jgnnlimit._jaxpr import evaluate, interpret
+from jgnnlimit._jaxpr import evaluate, inner_jaxprs, interpret
 from jgnnlimit._pytree import PyTree
 
 # A vector of up to this length is held as a list of scalars.
-_LONGEST = 32
+_LONGEST, _MOST_HEADS = 32, 8
 _REDUCERS = {"reduce_sum": jnp.add, "reduce_prod": jnp.multiply}
 _ELEMENTWISE = frozenset(
     """abs add convert_element_type cos div eq exp ge gt integer_pow le log logistic lt max min mul ne neg pow select_n
@@ -32,15 +33,19 @@ def on_all_pairs(function: Callable[..., PyTree], targets: PyTree, sources: PyTr
     entries = [jax.ShapeDtypeStruct((), table.dtype) for table in tables]
     closed, shapes = jax.make_jaxpr(lambda *pair: function(*pair), return_shape=True)(*one_pair, *entries)
     columns = [
-        [_columns(a) if _is_short(a.shape[1:]) else a for a in jax.tree.leaves(nodes)] for nodes in (targets, sources)
+        [_columns(a.reshape(len(a), -1)) if _is_short(a.shape[1:]) else a for a in jax.tree.leaves(nodes)]
+        for nodes in (targets, sources)
     ]
     over_targets = jax.vmap(lambda *parts: interpret(closed, [*itertools.chain(*parts)], _apply), (0, None, 0), -1)
     outputs = jax.vmap(over_targets, (None, 0, 0), -2)(*columns, tables)
-    return jax.tree.unflatten(jax.tree.structure(shapes), [_joined(output) for output in outputs])
+    leaves, structure = jax.tree.flatten(shapes)
+    return jax.tree.unflatten(structure, list(map(_joined, outputs, leaves)))
 
 
 def _is_short(shape: tuple[int, ...]) -> bool:
-    return len(shape) == 1 and 0 < shape[0] <= _LONGEST
+    """Whether this is a short vector, or a very short one with further axes of length 1, such as a score by head."""
+    size = math.prod(shape)
+    return size in shape and 0 < size <= (_LONGEST if len(shape) == 1 else _MOST_HEADS)
 
 
 def _columns(array: Any) -> list[Array]:
@@ -48,25 +53,46 @@ def _columns(array: Any) -> list[Array]:
     return [lax.optimization_barrier(column) for column in jnp.unstack(jnp.asarray(array), axis=-1)]
 
 
-def _joined(value: Any) -> Any:
-    return jnp.stack(value) if isinstance(value, list) else value
+def _joined(value: Any, like: Any) -> Any:
+    return jnp.stack(value).reshape(like.shape + jnp.shape(value[0])) if isinstance(value, list) else value
+
+
+def _is_elementwise(equation: JaxprEqn) -> bool:
+    if equation.primitive.name in ("jit", "custom_jvp_call"):
+        return len(equation.outvars) == 1 and all(
+            _is_elementwise(inner) for body in inner_jaxprs(equation) for inner in getattr(body, "jaxpr", body).eqns
+        )
+    return equation.primitive.name in _ELEMENTWISE
 
 
 def _apply(equation: JaxprEqn, inputs: list[Any]) -> list[Any]:
     """Apply one equation to vectors held as lists. If there is no rule for it, they are stacked into arrays."""
     name, params = equation.primitive.name, equation.params
-    shapes = [getattr(variable.aval, "shape", ()) for variable in equation.invars]
+    avals: list[Any] = [variable.aval for variable in equation.invars]
+    shapes = [getattr(aval, "shape", ()) for aval in avals]
     shape: Any = getattr(equation.outvars[0].aval, "shape", ()) if equation.outvars else ()
+    size = math.prod(shape)
 
     def coordinates(value: Any) -> list[Any]:
-        return value if isinstance(value, list) else _columns(value) if jnp.ndim(value) else [value]
+        return value if isinstance(value, list) else _columns(jnp.ravel(value)) if jnp.ndim(value) else [value]
 
-    if _is_short(shape) and (name in _ELEMENTWISE or (name == "broadcast_in_dim" and shapes == [()])):
+    def on_scalars(*scalars: Any) -> Any:
+        if name in _ELEMENTWISE:
+            return equation.primitive.bind(*scalars, **params)
+        # A custom derivative takes only the shapes that it was traced for. XLA drops the copies.
+        return evaluate(equation, list(map(jnp.broadcast_to, scalars, shapes)))[0].ravel()[0]
+
+    if _is_short(shape) and (name in _ELEMENTWISE or (size <= _MOST_HEADS and _is_elementwise(equation))):
         # A scalar is a list of one, and is repeated to the length of the result.
-        vectors = [vector * (shape[0] // len(vector)) for vector in map(coordinates, inputs)]
-        bind = functools.partial(equation.primitive.bind, **params)
-        return [[bind(*scalars) for scalars in zip(*vectors, strict=True)] if name in _ELEMENTWISE else vectors[0]]
-    if inputs and all(map(_is_short, shapes)):
+        vectors = [vector * (size // len(vector)) for vector in map(coordinates, inputs)]
+        return [list(map(on_scalars, *vectors))]
+    if (
+        _is_short(shape)
+        and name in ("broadcast_in_dim", "reshape", "squeeze")
+        and (shapes[0] == () or _is_short(shapes[0]))
+    ):
+        return [coordinates(inputs[0]) * (size // math.prod(shapes[0]))]
+    if inputs and all(len(each) == 1 and _is_short(each) for each in shapes):
         if name in _REDUCERS and params["axes"]:
             return [functools.reduce(_REDUCERS[name], coordinates(inputs[0]))]
         if name == "dot_general" and params["dimension_numbers"][0][0]:  # An axis is contracted: an inner product.
@@ -78,6 +104,6 @@ def _apply(equation: JaxprEqn, inputs: list[Any]) -> list[Any]:
             return coordinates(inputs[0])
         if name == "concatenate" and _is_short(shape):
             return [[scalar for value in inputs for scalar in coordinates(value)]]
-    if name == "stack" and _is_short(shape):
+    if name == "stack" and len(shape) == 1 and _is_short(shape):
         return [inputs]
-    return evaluate(equation, [_joined(value) for value in inputs])
+    return evaluate(equation, list(map(_joined, inputs, avals)))

@@ -5,7 +5,7 @@ share one compiled function. They run in batches, which the devices share, and a
 handled together. The pilot of a size is its first batch on one device.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -21,9 +21,9 @@ from jgnnlimit._core.blocks import PADDED_GRAPH
 from jgnnlimit._core.program import Program
 from jgnnlimit._graphs.graphs import Graph
 from jgnnlimit._graphs.on_graph import outputs_from_latents
-from jgnnlimit._limits.base import Limit
 from jgnnlimit._limits.points import Points
-from jgnnlimit._limits.support import search_dim
+from jgnnlimit._limits.setup import Setup
+from jgnnlimit._limits.suprema.support import search_dim
 from jgnnlimit._models.models import Model, RandomGraphModel
 from jgnnlimit._models.neighbor_sampling import NeighborSampling
 from jgnnlimit._models.subgraphs import SubgraphModel
@@ -47,24 +47,20 @@ class Chunk(NamedTuple):
         return np.concatenate([self.latents, self.noise.astype(self.latents.dtype)], -1)
 
 
-def bucket(lim: Limit, key: Array, n: int) -> int:
+def bucket(lim: Setup, key: Array, n: int) -> int:
     """The size that graphs of n nodes are padded to, so that many sizes share one compilation."""
     if isinstance(lim.model, NeighborSampling):
         return lim.model.graph.size  # Here n is a fan-out, and all draws have the same nodes.
     if lim.program.uses("apply"):
         return n  # An Aggregation would see the padding.
-    if isinstance(lim.model, RandomGraphModel) and search_dim(lim.model) is None:
+    if isinstance(lim.model, RandomGraphModel) and search_dim(lim.traced_model) is None:
         return n  # A user's sampler may depend on n.
-    sparse = lim.model.edges is not None and lim.model.edges.sparse
-    if sparse or not is_threefry(key) or not jax.config.values["jax_threefry_partitionable"]:
+    sparse = lim.model.for_size(n).largest_chance is not None
+    if sparse or jax.random.key_impl(key) != "threefry2x32" or not jax.config.values["jax_threefry_partitionable"]:
         return n  # A longer draw need not start with the shorter one.
     size = 1 << (n - 1).bit_length()
     # Padding is cheap in a dense graph, which skips those tiles. A subgraph's edge list is read whole, so it gets less.
     return min(max(size, 1024), lim.model.graph.size) if isinstance(lim.model, SubgraphModel) else max(size, SMALL)
-
-
-def is_threefry(key: Array) -> bool:
-    return jax.random.key_impl(key) == "threefry2x32"
 
 
 def key_of(key: Array, n: ArrayLike, repeat: ArrayLike) -> Array:
@@ -86,7 +82,7 @@ def chunks(n: int, repeats: list[int]) -> Iterator[np.ndarray]:
     return (batches[start : start + together] for start in range(0, len(batches), together))
 
 
-def run_chunk(lim: Limit, key: Array, n: int, batches: np.ndarray) -> Chunk:
+def run_chunk(lim: Setup, key: Array, n: int, batches: np.ndarray) -> Chunk:
     """Draw the graphs of size n whose repeats are in `batches`, and run the network on them."""
     nodes = lim.model.node_count(n)
     program, recipe = lim.program_for(nodes, lim.model.self_loops), _recipe(lim, key, n)
@@ -103,7 +99,7 @@ def run_chunk(lim: Limit, key: Array, n: int, batches: np.ndarray) -> Chunk:
     return Chunk(batches.ravel(), *arrays)
 
 
-def run_pilot(lim: Limit, key: Array, n: int) -> Chunk:
+def run_pilot(lim: Setup, key: Array, n: int) -> Chunk:
     """The first graphs of a size, whose number does not depend on the number of devices."""
     nodes = lim.model.node_count(n)
     return Chunk(*(array[: per_device(nodes)] for array in run_chunk(lim, key, n, next(chunks(nodes, [0])))))
@@ -120,9 +116,10 @@ class _Recipe(struct.PyTreeNode):
     key_impl: Any = struct.field(pytree_node=False)
 
 
-def _recipe(lim: Limit, key: Array, n: int) -> _Recipe:
+def _recipe(lim: Setup, key: Array, n: int) -> _Recipe:
     key_data, sparsity = np.asarray(jax.random.key_data(key)), lim.model.sparsity_at(n)
-    return _Recipe(lim.model_for(n), key_data, np.uint32(n), sparsity, bucket(lim, key, n), jax.random.key_impl(key))
+    model = lim.model_for(n).for_size(n)
+    return _Recipe(model, key_data, np.uint32(n), sparsity, bucket(lim, key, n), jax.random.key_impl(key))
 
 
 @jax.jit
@@ -159,7 +156,7 @@ def _run_batch(program: Program, recipe: _Recipe, repeats: Array) -> tuple[Array
     return on_device(program, recipe, repeats)
 
 
-def degrees(lim: Limit, key: Array, n: int) -> np.ndarray:
+def degrees(lim: Setup, key: Array, n: int) -> np.ndarray:
     """The degrees in the first graphs of a size."""
     recipe, nodes = _recipe(lim, key, n), lim.model.node_count(n)
     return np.array([_degrees(_draw(recipe, np.uint32(repeat))) for repeat in range(per_device(nodes))])[:, :nodes]
@@ -170,17 +167,19 @@ def _degrees(graph: Graph) -> Array:
     return graph.as_edges(loops=False).sums(jnp.ones((graph.size, 1)))[:, 0]
 
 
-def as_points(lim: Limit, sites: Any) -> Points:
+def as_points(lim: Setup, sites: Any) -> Points:
     """Split rows that hold a latent point and its noise, as `Chunk.sites` gives them."""
     dim = lim.point.shape[0]
     return Points(sites[:, :dim], sites[:, dim:] if lim.model.noise else None)
 
 
-def limit_at(lim: Limit, sites: np.ndarray, *, block: int | None = None, quickly: bool = False) -> np.ndarray:
-    """The limit at rows of shape (..., dim + noise), in blocks, so that few shapes are compiled."""
+def at_sites(
+    lim: Setup, function: Callable[[Points], list[Array]], sites: np.ndarray, block: int | None = None
+) -> list[np.ndarray]:
+    """A solver's `function` at rows of shape (..., dim + noise), in blocks, so that few shapes are compiled."""
     flat = sites.reshape(-1, sites.shape[-1])
     # Small blocks waste little padding. Many rows, or the rows of large graphs, take large blocks and so fewer calls.
     block = block or (1024 if len(flat) <= 65536 and sites.shape[-2] <= 4 * SMALL else 65536)
     padded = np.pad(flat, ((0, -len(flat) % block), (0, 0)), mode="edge").reshape(-1, block, flat.shape[1])
-    values = [lim.at(as_points(lim, part), quickly=quickly) for part in padded]
-    return np.concatenate(values)[: len(flat)].reshape(*sites.shape[:-1], -1)
+    results = zip(*(function(as_points(lim, part)) for part in padded), strict=True)
+    return [np.concatenate(blocks)[: len(flat)].reshape(*sites.shape[:-1], -1) for blocks in results]

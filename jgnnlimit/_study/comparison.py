@@ -6,11 +6,13 @@ climbs. All nodes get the quick value, and only those that may set the MAE get t
 """
 
 import functools
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from jgnnlimit._limits.base import Limit, Readout, rounding
+from jgnnlimit._limits.setup import Setup
+from jgnnlimit._limits.solver import Readout, Solver, rounding
+from jgnnlimit._limits.status.causes import Status
 from jgnnlimit._study import cells
 from jgnnlimit._study.result import RESOLVED, rounding_floor
 from jgnnlimit._study.store import Row
@@ -21,35 +23,45 @@ _LARGEST_WORK = 1e10
 _AT_ONCE, _MOST_CLIMBED = 8, 64
 # The error of any other limit with maxima is estimated at so many of a graph's worst nodes.
 _WORST_NODES = 1024
-# At most so many nodes are checked for a reason why the limit cannot tell its error.
-_MOST_CHECKED = 1 << 14
+# The limit's error and its status are found at so many nodes at most.
+_MOST_CHECKED = 2048
 # At one node the replicates may agree by chance, so its error is raised by this share of the largest at any node.
 _SHARED_ERROR = 0.1
 # The pilot, the first graphs of a size, may overstate the mean MAE, so the limit aims for this share of the pilot's.
 _PILOT_MARGIN = 0.7
+# A coarser limit than the user's serves only if its error is under this share of the MAE.
+_COARSE_SHARE = 0.005
 
 
 class Comparison:
     """Compares graphs with the limit at one resolution, and keeps what is worth computing only once."""
 
-    def __init__(self, lim: Limit, readout: Readout | None, nodewise: bool) -> None:
-        self.lim, self.readout, self.nodewise, self.is_slow = lim, readout, nodewise, lim.is_slow
+    def __init__(self, lim: Setup, readout: Readout | None, nodewise: bool, solver: Solver | None = None) -> None:
+        self.lim, self.readout, self.nodewise, self.solver = lim, readout, nodewise, solver or lim.solver
+        self.is_slow = self.solver.is_slow
+
+    @functools.cached_property
+    def coarse(self) -> "Comparison | None":
+        return self.by(self.solver.coarse())
 
     @functools.cached_property
     def finer(self) -> "Comparison | None":
-        refined = self.lim.refined(_LARGEST_WORK)
-        return None if refined is None else Comparison(refined, self.readout, self.nodewise)
+        return self.by(self.solver.refined(_LARGEST_WORK))
 
-    @functools.cached_property
-    def replicates(self) -> Sequence[Limit]:
-        return self.lim.replicates()
+    def by(self, solver: Solver | None) -> "Comparison | None":
+        return None if solver is None else Comparison(self.lim, self.readout, self.nodewise, solver)
 
     @functools.cached_property
     def pooled(self) -> tuple[np.ndarray, float]:
         """The limit's readout and its error, which is infinite if the limit cannot tell it."""
         assert self.readout is not None
-        value, *others = (np.asarray(lim.pooled(self.readout)) for lim in (self.lim, *self.replicates))
-        return value, np.inf if self.lim.pooled_cause(self.readout) else float(self.lim.estimate(value, others))
+        return np.asarray(self.solver.readout(self.readout)[0]), _as_float(*self.solver.readout_error(self.readout))
+
+    def values_at(self, sites: np.ndarray, block: int | None = None, *, quickly: bool = False) -> np.ndarray:
+        return cells.at_sites(self.lim, functools.partial(self.solver.outputs, quickly=quickly), sites, block)[0]
+
+    def error_at(self, sites: np.ndarray) -> float:
+        return _as_float(*self.solver.error(cells.as_points(self.lim, sites)))
 
     def rows(self, chunk: cells.Chunk, error: float | None = None) -> tuple[list[Row], float]:
         """One row for each graph, and the size of the outputs that set the MAE.
@@ -67,12 +79,12 @@ class Comparison:
             pooled = np.abs(readouts - pooled_limit).max(1)
         columns = chunk.repeats, gaps.max((1, 2)), np.sqrt((gaps**2).mean((1, 2))), pooled
         figures = zip(*(column.tolist() for column in columns), strict=True)
-        n, resolution = gaps.shape[1], self.lim.resolution
+        n, resolution = gaps.shape[1], self.solver.resolution
         return [Row._make((n, *row, error, pooled_error, resolution)) for row in figures], _magnitude(values, gaps)
 
     def _values(self, chunk: cells.Chunk) -> tuple[np.ndarray, float]:
         """The limit at the nodes, and by how much a node that got only the quick value may raise the MAE."""
-        values = cells.limit_at(self.lim, chunk.sites(), quickly=self.is_slow)
+        values = self.values_at(chunk.sites(), quickly=self.is_slow)
         if not self.is_slow:
             return values, 0.0
         graphs = zip(chunk.sites(), chunk.outputs, values, strict=True)
@@ -87,7 +99,7 @@ class Comparison:
         order, mae, largest_move, slack = np.argsort(-gaps), 0.0, 0.0, 0.0
         for start in range(0, min(len(order), _MOST_CLIMBED), _AT_ONCE):
             nodes, rest = order[start : start + _AT_ONCE], order[start + _AT_ONCE :]
-            full = cells.limit_at(self.lim, sites[nodes], block=_AT_ONCE)
+            full = self.values_at(sites[nodes], _AT_ONCE)
             largest_move = max(largest_move, np.abs(full - values[nodes]).max())
             values[nodes], mae = full, max(mae, np.abs(outputs[nodes] - full).max())
             if (slack := max(gaps[rest[0]] + largest_move - mae, 0) if len(rest) else 0) == 0:
@@ -96,14 +108,13 @@ class Comparison:
 
     def _limit_error(self, chunk: cells.Chunk, values: np.ndarray) -> float:
         """The limit's own error at these graphs' nodes, which is infinite if the limit cannot tell it."""
-        checked = _MOST_CLIMBED if self.is_slow else _MOST_CHECKED
-        sites = chunk.sites().reshape(-1, chunk.sites().shape[-1])[:checked]
-        if self.lim.causes(cells.as_points(self.lim, sites)).any():
-            return np.inf
-        if self.lim.program.uses("max") and self.replicates:
-            return self._effect_on_mae(chunk, values)
-        sites, values = (array.reshape(-1, array.shape[-1])[:2048] for array in (chunk.sites(), values))
-        return float(self.lim.estimate(values, [cells.limit_at(lim, sites) for lim in self.replicates]))
+        sites = chunk.sites().reshape(-1, chunk.sites().shape[-1])
+        if not self.lim.program.uses("max"):
+            return self.error_at(sites[:_MOST_CHECKED])
+        status = self.solver.status(
+            cells.as_points(self.lim, sites[: _MOST_CLIMBED if self.is_slow else _MOST_CHECKED])
+        )
+        return _as_float(self._effect_on_mae(chunk, values), status)
 
     def _effect_on_mae(self, chunk: cells.Chunk, values: np.ndarray) -> float:
         """How far the limit's error can move the MAE, on average over these graphs.
@@ -113,15 +124,18 @@ class Comparison:
         gaps, count = np.abs(chunk.outputs - values), _AT_ONCE if self.is_slow else _WORST_NODES
         order = np.argsort(-gaps.max(2))[..., None]  # Each graph's nodes, from the worst down.
         gaps, sites, values = (np.take_along_axis(array, order, 1) for array in (gaps, chunk.sites(), values))
-        block = _AT_ONCE if self.is_slow else None
-        others = np.array([cells.limit_at(lim, sites[:, :count], block=block) for lim in self.replicates])
-        errors = np.abs(others - values[:, :count]).max(0)
+        others = cells.at_sites(self.lim, self.solver.replicated, sites[:, :count], _AT_ONCE if self.is_slow else None)
+        errors = np.abs(np.array([values[:, :count], *others]) - values[:, :count]).max(0)
         errors += _SHARED_ERROR * errors.max(1, keepdims=True)
         worst, rest, mae = gaps[:, :count], gaps[:, count:], gaps.max((1, 2))
         # The true MAE lies between these two. The `rest` of the nodes are taken to err as much as any that was checked.
         highest = np.maximum((worst + errors).max((1, 2)), rest.max((1, 2), initial=0) + errors.max((1, 2)))
         lowest = (worst - errors).max((1, 2))
         return float(np.mean(np.maximum(highest - mae, mae - lowest)) + rounding(values))
+
+
+def _as_float(error: Any, status: Status) -> float:
+    return np.inf if status is not None and np.any(status) else float(error)
 
 
 def _magnitude(values: np.ndarray, gaps: np.ndarray) -> float:
@@ -137,14 +151,20 @@ def _magnitude(values: np.ndarray, gaps: np.ndarray) -> float:
 
 
 def refined_for(comparison: Comparison, pilot: cells.Chunk, refinements: int) -> tuple[Comparison, list[Row], float]:
-    """Refine the limit for one size. Only the first graphs decide, so the choice depends on the key and n alone."""
+    """The coarsest limit that serves one size. Only the first graphs decide, so it depends on the key and n alone."""
+    floor = rounding_floor(pilot.outputs.dtype.name, np.abs(pilot.outputs).max())
+
+    def serves(rows: list[Row], share: float) -> bool:
+        errors = {"mae": rows[0].limit_error, "pooled": rows[0].pooled_limit_error}
+        allowed = {name: max(share * np.mean([getattr(row, name) for row in rows]), floor / 2) for name in errors}
+        return not any(errors[name] > allowed[name] for name in errors)
+
+    if refinements and comparison.coarse:
+        rows, magnitude = comparison.coarse.rows(pilot)
+        if serves(rows, _COARSE_SHARE):
+            return comparison.coarse, rows, magnitude
     while True:
         rows, magnitude = comparison.rows(pilot)
-        floor = rounding_floor(pilot.outputs.dtype.name, np.abs(pilot.outputs).max())
-        target = _PILOT_MARGIN * RESOLVED * np.mean([row.mae for row in rows])
-        pooled_target = _PILOT_MARGIN * RESOLVED * np.mean([row.pooled for row in rows])
-        coarse = rows[0].limit_error > max(target, floor / 2)
-        coarse |= rows[0].pooled_limit_error > max(pooled_target, floor / 2)
-        if not (coarse and refinements and comparison.finer):
+        if serves(rows, _PILOT_MARGIN * RESOLVED) or not (refinements and comparison.finer):
             return comparison, rows, magnitude
         comparison, refinements = comparison.finer, refinements - 1

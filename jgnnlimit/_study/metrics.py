@@ -1,19 +1,20 @@
 """A user's own measures of each graph."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jgnnlimit._graphs.graphs import Graph
-from jgnnlimit._limits.base import Limit
+from jgnnlimit._limits.setup import Setup
 from jgnnlimit._study import cells
-from jgnnlimit._study.checked_csv import Key
+from jgnnlimit._study.csv_file import Key
 from jgnnlimit._study.result import TABLE_COLUMNS
 from jgnnlimit._study.store import MetricRow
 
-Metric = Callable[[Limit, Graph], ArrayLike]
+Metric = Callable[[Any, Graph], ArrayLike]
 
 
 def check_metrics(metrics: Mapping[str, Metric] | None) -> dict[str, Metric]:
@@ -28,19 +29,18 @@ def check_metrics(metrics: Mapping[str, Metric] | None) -> dict[str, Metric]:
     return dict(metrics)
 
 
-def measure(lim: Limit, key: Array, n: int, repeat: int, metrics: Mapping[str, Metric]) -> list[MetricRow]:
+def measure(lim: Setup, key: Array, n: int, repeat: int, metrics: Mapping[str, Metric]) -> list[MetricRow]:
     """The graph is drawn anew at its own size, so that a user's function never sees padding."""
     graph, rows = lim.model.sample(cells.key_of(key, n, repeat), n), []
     for name, metric in metrics.items():
         value = np.asarray(metric(lim, graph))
         if value.shape != () or value.dtype.kind not in "fiub":
             raise ValueError(f"the metric {name!r} must return one number, got {value.dtype} of shape {value.shape}")
-        # Adding 0 turns -0 into 0. A spreadsheet would do the same, and the checksum would then fail.
-        rows.append(MetricRow(name, n, repeat, float(value) + 0.0))
+        rows.append(MetricRow(name, n, repeat, float(value)))
     return rows
 
 
-def check_same(lim: Limit, key: Array, metrics: Mapping[str, Metric], saved: Mapping[Key, MetricRow]) -> None:
+def check_same(lim: Setup, key: Array, metrics: Mapping[str, Metric], saved: Mapping[Key, MetricRow]) -> None:
     """Refuse another metric under a saved name. Functions cannot be compared, so their first three values are."""
     for name, metric in metrics.items():
         for _, n, repeat, old in sorted(row for row in saved.values() if row.metric == name)[:3]:

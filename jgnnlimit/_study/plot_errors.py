@@ -20,7 +20,8 @@ _SIZE_LABELS = {"n": "number of nodes $n$", "k": "fan-out $k$"}
 class Curve(NamedTuple):
     name: str
     sizes: np.ndarray
-    values: np.ndarray  # (sizes, repeats)
+    mean: np.ndarray
+    band: np.ndarray  # (2, sizes)
     slope: float | None  # None for a metric, which need not fall.
     theory_slope: float | None
     unresolved: np.ndarray
@@ -42,7 +43,7 @@ def draw(
     curve: Curve, size_symbol: str, ax: "Axes | None", label: str | None, overlays: Mapping[str, Sequence[ArrayLike]]
 ) -> "Axes":
     order = np.argsort(curve.sizes)
-    sizes, mean, at_floor = curve.sizes[order], curve.values.mean(1)[order], curve.at_floor[order]
+    sizes, mean, at_floor = curve.sizes[order], curve.mean[order], curve.at_floor[order]
     for name, values in overlays.items():
         if len(values) != len(sizes):
             raise ValueError(f"{name} must hold one value for each of the {len(sizes)} sizes, got {len(values)}")
@@ -50,7 +51,7 @@ def draw(
     if curve.slope is not None and not at_floor.all():  # An exact 0 has no place on a logarithmic axis.
         mean = np.where(mean > 0, mean, np.nan)
     colour = ax.plot(sizes, mean, label=_legend_text(curve, label))[0].get_color()
-    low, high = np.quantile(curve.values[order], [0.1, 0.9], 1)
+    low, high = curve.band[:, order]
     ax.fill_between(sizes, low, high, where=(mean > 0) | (curve.slope is None), color=colour, alpha=0.15, linewidth=0)
     hollow = curve.unresolved[order] | at_floor
     ax.plot(sizes[~hollow], mean[~hollow], "o", color=colour, markersize=4)

@@ -6,10 +6,10 @@ import jax
 import numpy as np
 
 from jgnnlimit import _checks
+from jgnnlimit._distributions.base import Atomic, Boxed
 from jgnnlimit._graphs.graphs import Graph
-from jgnnlimit._limits.api import noise_of, outputs_on
-from jgnnlimit._limits.base import Limit
-from jgnnlimit._models.distribution_base import Atomic, Boxed
+from jgnnlimit._limits.distances import noise_of, outputs_on
+from jgnnlimit._limits.limit import Limit
 from jgnnlimit._models.models import RandomGraphModel
 from jgnnlimit._reductions.offers import offers
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jax.typing import ArrayLike
 
-from jgnnlimit._limits.base import precision
-from jgnnlimit._study.checked_csv import Key
+from jgnnlimit._limits.solver import precision
+from jgnnlimit._study.csv_file import Key
 from jgnnlimit._study.plot_errors import Curve, draw, new_axes
 from jgnnlimit._study.store import MetricRow, Row, SizeFacts
 
@@ -33,7 +33,8 @@ class Study:
     """The errors of graphs of each size. `print(study)` shows a table.
 
     - `sizes`: numbers of nodes, or the fan-outs of `NeighborSampling`.
-    - `mae` and `rms`, of shape (sizes, repeats): each graph's largest and root-mean-square node error.
+    - `mae` and `rms`, of shape (sizes, repeats): each graph's largest and root-mean-square node error. They are
+      NaN for a repeat that an unevenly extended study lacks, which all other figures leave out.
     - `slope` and `slope_interval`: the log-log slope of the mean MAE, and its 95% bootstrap interval. Sizes at the
       rounding floor are left out, and with fewer than two sizes left the slope is NaN.
     - `limit_errors`: the limit's own error at each size; `limit_error` is that at the size with the smallest mean
@@ -41,8 +42,8 @@ class Study:
     - `resolved`: for each size, whether that error is under 5% of the mean MAE.
     - `at_floor`: for each size, whether the MAE is only rounding.
     - `limit_spread` and `limit_size`: the largest range of a channel of the limit, and its largest absolute value.
-    - `theory_slope`: the paper's rate, without logarithms. A sparsity enters by its change from the smallest size to
-      the largest; `load_study` gives the rate for the sizes of the folder's first call.
+    - `theory_slope`: the paper's rate, without logarithms, or None where no theorem gives one. A sparsity enters by its
+      change from the smallest size to the largest; `load_study` gives the rate for the first call's sizes.
     - With a `readout`: `pooled`, `pooled_slope`, `pooled_slope_interval` and `pooled_limit_errors`. Unless
       `nodewise`, the node-wise figures are NaN.
     - `metrics`: the values of your own metrics by name, each of shape (sizes, repeats).
@@ -63,25 +64,27 @@ class Study:
     dtype: str
     readout: str | None
     nodewise: bool
-    metrics: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
-    _size_facts: Sequence[SizeFacts] = ()
-    _notes_on_limit: Sequence[str] = ()
-    _bernoulli: bool = False
-    _size_symbol: str = "n"
-    _bounded_degree: bool = False  # Whether the limit itself has few neighbours, and so its own isolated nodes.
+    metrics: dict[str, np.ndarray]
+    _held: np.ndarray  # Which graphs the study holds, of shape (sizes, repeats).
+    _size_facts: Sequence[SizeFacts]
+    _notes_on_limit: Sequence[str]
+    _bernoulli: bool
+    _size_symbol: str
+    _bounded_degree: bool  # Whether the limit itself has few neighbours, and so its own isolated nodes.
 
     @classmethod
     def _from_rows(
         cls,
         rows: Mapping[Key, Row],
         sizes: Sequence[int],
-        repeats: int,
         facts: Mapping[str, Any],
         size_facts: Mapping[int, SizeFacts],
         metrics: Mapping[Key, MetricRow],
     ) -> "Study":
-        table = np.array([[rows[n, repeat] for repeat in range(repeats)] for n in sizes], float)
+        repeats, absent = 1 + max(repeat for _, repeat in rows), (np.nan,) * len(Row._fields)
+        table = np.array([[rows.get((n, repeat), absent) for repeat in range(repeats)] for n in sizes], float)
         column = dict(zip(Row._fields, np.moveaxis(table, -1, 0), strict=True))
+        held = ~np.isnan(column["n"])
         values = {key: row.value for key, row in metrics.items()}
         named = {
             name: np.array([[values.get((name, n, repeat), np.nan) for repeat in range(repeats)] for n in sizes])
@@ -90,19 +93,30 @@ class Study:
         return cls(
             sizes=np.array(sizes),
             **{name: column[name] for name in ("mae", "rms", "pooled")},
-            limit_errors=column["limit_error"].max(1),
-            pooled_limit_errors=column["pooled_limit_error"].max(1),
+            limit_errors=column["limit_error"].max(1, where=held, initial=0),
+            pooled_limit_errors=column["pooled_limit_error"].max(1, where=held, initial=0),
             **{name: facts[name] for name in _FACTS},
             metrics=named,
+            _held=held,
             _size_facts=[size_facts.get(n, _UNKNOWN) for n in sizes],
-            _notes_on_limit=facts.get("doubts", ()),  # Released manifests keep these notes under this key.
-            _bernoulli=facts.get("bernoulli", False),
-            _size_symbol=facts.get("size_symbol", "n"),
-            _bounded_degree=facts.get("bounded_degree", False),
+            _notes_on_limit=facts["doubts"],
+            _bernoulli=facts["bernoulli"],
+            _size_symbol=facts["size_symbol"],
+            _bounded_degree=facts["bounded_degree"],
         )
 
     def _for_each_size(self, name: str) -> np.ndarray:
-        return np.array([getattr(facts, name) for facts in self._size_facts or [_UNKNOWN] * len(self.sizes)])
+        return np.array([getattr(facts, name) for facts in self._size_facts])
+
+    def _mean(self, values: np.ndarray) -> np.ndarray:
+        return values.mean(1, where=self._held)
+
+    def _band(self, values: np.ndarray) -> np.ndarray:
+        """The 10% and the 90% quantile at each size."""
+        return np.transpose([np.quantile(row[held], [0.1, 0.9]) for row, held in zip(values, self._held, strict=True)])
+
+    def _is_resolved(self, errors: np.ndarray, limit_errors: np.ndarray) -> np.ndarray:
+        return limit_errors <= RESOLVED * self._mean(errors)
 
     @property
     def mean_degrees(self) -> np.ndarray:
@@ -114,7 +128,7 @@ class Study:
 
     @property
     def limit_error(self) -> float:
-        return float(self.limit_errors[np.argmin(self.mae.mean(1))])
+        return float(self.limit_errors[np.argmin(self._mean(self.mae))])
 
     @property
     def at_floor(self) -> np.ndarray:
@@ -122,7 +136,7 @@ class Study:
 
     @property
     def resolved(self) -> np.ndarray:
-        return _is_resolved(self.mae, self.limit_errors)
+        return self._is_resolved(self.mae, self.limit_errors)
 
     @property
     def slope(self) -> float:
@@ -142,17 +156,18 @@ class Study:
 
     def _at_floor(self, errors: np.ndarray) -> np.ndarray:
         magnitudes = self._for_each_size("magnitude")
-        return errors.mean(1) <= rounding_floor(self.dtype, np.where(np.isnan(magnitudes), self.limit_size, magnitudes))
+        magnitudes = np.where(np.isnan(magnitudes), self.limit_size, magnitudes)
+        return self._mean(errors) <= rounding_floor(self.dtype, magnitudes)
 
     def _fit(self, errors: np.ndarray, smallest: int = 0) -> tuple[float, np.ndarray]:
         """Return the slope over the sizes from `smallest` on, and its 95% bootstrap interval."""
         kept = ~self._at_floor(errors) & (self.sizes >= smallest)
-        sizes, errors = self.sizes[kept], errors[kept]
+        sizes, rows = self.sizes[kept], [errors[k, self._held[k]] for k in np.flatnonzero(kept)]
         if len(sizes) < 2:
             return np.nan, np.full(2, np.nan)
-        slope, rng = float(fit_slope(sizes, errors.mean(1))), np.random.default_rng(0)
-        slopes = fit_slope(sizes, np.array([_resampled_means(row, rng) for row in errors]))
-        if errors.shape[1] < 2 or not np.isfinite(slopes).all():
+        slope, rng = float(fit_slope(sizes, self._mean(errors)[kept])), np.random.default_rng(0)
+        slopes = fit_slope(sizes, np.array([_resampled_means(row, rng) for row in rows]))
+        if min(map(len, rows)) < 2 or not np.isfinite(slopes).all():
             return slope, np.full(2, np.nan)
         return slope, np.quantile(slopes, [0.025, 0.975])
 
@@ -190,11 +205,11 @@ class Study:
 
     def _notes_on_accuracy(self) -> list[str]:
         listed = self._listed
-        notes, broken = [], ~np.isfinite(self.mae if self.nodewise else self.pooled).all(1)
+        notes, broken = [], ~np.isfinite(self.mae if self.nodewise else self.pooled).all(1, where=self._held)
         if broken.any():
             notes.append(f"The network or its limit is not finite at {listed(broken)}.")
         if self.at_floor.any():
-            rounded = self.dtype == "float32" and self.mae[self.at_floor].any()
+            rounded = self.dtype == "float32" and self._mean(self.mae)[self.at_floor].any()
             advice = " For float64, set JAX_ENABLE_X64=1." if rounded else ""
             notes.append(
                 f"The MAE is exact to rounding at {listed(self.at_floor)}: it is at the {self.dtype} rounding floor, "
@@ -212,19 +227,19 @@ class Study:
                 f"The limit is unresolved at {listed(unresolved)}: its own error is above 5% of the mean MAE, so read "
                 "those MAEs as uncertain by that error."
             )
-        coarse = self.pooled_limit_errors > RESOLVED * self.pooled.mean(1)
+        coarse = self.pooled_limit_errors > RESOLVED * self._mean(self.pooled)
         if (unresolved := coarse & ~self._at_floor(self.pooled) & ~unknown).any():
             notes.append(f"The limit's readout is unresolved at {listed(unresolved)}.")
         return notes
 
     def __repr__(self) -> str:
         errors, of_limit = (self.mae, self.limit_errors) if self.nodewise else (self.pooled, self.pooled_limit_errors)
-        columns = {"mean MAE" if self.nodewise else f"{self.readout} pooled": errors.mean(1)}
-        columns |= {"10%": np.quantile(errors, 0.1, 1), "90%": np.quantile(errors, 0.9, 1)}
-        columns |= ({"mean RMS": self.rms.mean(1)} if self.nodewise else {}) | {"limit error": of_limit}
-        columns |= {f"{self.readout} pooled": self.pooled.mean(1)} if self.readout else {}
-        columns |= {name: values.mean(1) for name, values in self.metrics.items()}
-        marks = np.where(_is_resolved(errors, of_limit), "", "  unresolved")
+        columns = {"mean MAE" if self.nodewise else f"{self.readout} pooled": self._mean(errors)}
+        columns |= dict(zip(("10%", "90%"), self._band(errors), strict=True))
+        columns |= ({"mean RMS": self._mean(self.rms)} if self.nodewise else {}) | {"limit error": of_limit}
+        columns |= {f"{self.readout} pooled": self._mean(self.pooled)} if self.readout else {}
+        columns |= {name: self._mean(values) for name, values in self.metrics.items()}
+        marks = np.where(self._is_resolved(errors, of_limit), "", "  unresolved")
         marks = np.where(self._at_floor(errors), "  rounding floor", marks)
         marks = np.where(np.isinf(of_limit), "  limit unknown", marks)
         widths = {name: max(len(name) + 2, 13) for name in columns}
@@ -232,7 +247,9 @@ class Study:
         for k, n in enumerate(self.sizes):
             lines.append(f"{n:>8}" + "".join(f"{columns[name][k]:>{widths[name]}.3e}" for name in columns) + marks[k])
         theory = f"; theory {self.theory_slope:.2f}" if self.theory_slope is not None else ""
-        lines.append(f"slope {describe_slope(*self._fit(errors))} over {self.mae.shape[1]} graphs a size{theory}")
+        fewest, most = self._held.sum(1).min(), self._held.sum(1).max()
+        graphs = most if fewest == most else f"{fewest} to {most}"
+        lines.append(f"slope {describe_slope(*self._fit(errors))} over {graphs} graphs a size{theory}")
         if self.readout and self.nodewise:
             lines.append(f"slope of the pooled error {describe_slope(*self._fit(self.pooled))}")
         constant = ", so it is nearly constant" if self.limit_spread <= 1e-3 * self.limit_size else ""
@@ -240,11 +257,11 @@ class Study:
 
     def table(self) -> dict[str, np.ndarray]:
         """A dict of columns with one row for each graph, for `pandas.DataFrame(study.table())`."""
-        repeats = self.mae.shape[1]
-        n, repeat = np.repeat(self.sizes, repeats), np.tile(np.arange(repeats), len(self.sizes))
-        errors = self.mae.ravel(), self.rms.ravel(), self.pooled.ravel()
-        columns = n, repeat, *errors, np.repeat(self.limit_errors, repeats), np.repeat(self.resolved, repeats)
-        return dict(zip(TABLE_COLUMNS, columns, strict=True)) | {k: v.ravel() for k, v in self.metrics.items()}
+        size, repeat = np.nonzero(self._held)
+        errors = (values[self._held] for values in (self.mae, self.rms, self.pooled))
+        columns = self.sizes[size], repeat, *errors, self.limit_errors[size], self.resolved[size]
+        metrics = {name: values[self._held] for name, values in self.metrics.items()}
+        return dict(zip(TABLE_COLUMNS, columns, strict=True)) | metrics
 
     def plot(
         self,
@@ -273,14 +290,15 @@ class Study:
         if metric is not None:
             if metric not in self.metrics:
                 raise ValueError(f"the study has no metric {metric!r}; it has {list(self.metrics)}")
-            never = np.zeros(len(self.sizes), bool)
-            return Curve(metric, self.sizes, self.metrics[metric], None, None, never, never)
+            values, never = self.metrics[metric], np.zeros(len(self.sizes), bool)
+            return Curve(metric, self.sizes, self._mean(values), self._band(values), None, None, never, never)
         if pooled and self.readout is None:
             raise ValueError("the study has no pooled error; run it with readout=")
         errors, of_limit = (self.pooled, self.pooled_limit_errors) if pooled else (self.mae, self.limit_errors)
         name = f"error of the {self.readout} readout" if pooled else "MAE"
-        slope, unresolved = self._fit(errors)[0], ~_is_resolved(errors, of_limit)
-        return Curve(name, self.sizes, errors, slope, self.theory_slope, unresolved, self._at_floor(errors))
+        slope, unresolved = self._fit(errors)[0], ~self._is_resolved(errors, of_limit)
+        mean, band = self._mean(errors), self._band(errors)
+        return Curve(name, self.sizes, mean, band, slope, self.theory_slope, unresolved, self._at_floor(errors))
 
 
 def plot_studies(studies: Mapping[str, Study], ax: "Axes | None" = None, *, metric: str | None = None) -> "Axes":
@@ -297,10 +315,6 @@ def plot_studies(studies: Mapping[str, Study], ax: "Axes | None" = None, *, metr
     for label, study in studies.items():
         study.plot(ax, label=str(label), metric=metric)
     return ax
-
-
-def _is_resolved(errors: np.ndarray, limit_errors: np.ndarray) -> np.ndarray:
-    return limit_errors <= RESOLVED * errors.mean(1)
 
 
 def _resampled_means(values: np.ndarray, rng: np.random.Generator) -> np.ndarray:

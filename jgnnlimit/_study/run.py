@@ -1,28 +1,28 @@
 """Run a convergence study."""
 
+import contextlib
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jgnnlimit import _checks
-from jgnnlimit._limits.api import outputs_on
-from jgnnlimit._limits.base import Limit, Readout, check_readout
+from jgnnlimit._distributions.base import Atomic
+from jgnnlimit._limits.distances import outputs_on
+from jgnnlimit._limits.limit import Limit
 from jgnnlimit._limits.local_limit import LocalLimit
-from jgnnlimit._models.distribution_base import Atomic
+from jgnnlimit._limits.setup import Setup
+from jgnnlimit._limits.solver import Readout, check_readout
 from jgnnlimit._models.models import Model, RandomGraphModel
 from jgnnlimit._models.neighbor_sampling import NeighborSampling
-from jgnnlimit._models.point_clouds import is_pointwise
 from jgnnlimit._models.subgraphs import WholeGraphModel
 from jgnnlimit._progress import progress_bar
 from jgnnlimit._reductions.offers import Positive, offers
-from jgnnlimit._study import cells, store
+from jgnnlimit._study import cells, manifest, store
 from jgnnlimit._study.comparison import Comparison, refined_for
 from jgnnlimit._study.metrics import Metric, check_metrics, check_same, measure
 from jgnnlimit._study.result import Study
@@ -30,8 +30,6 @@ from jgnnlimit._study.store import Row, SizeFacts
 
 LARGEST_SIZE = 1 << 24
 MOST_GRAPHS = 1 << 22
-# The manifest describes the model at these two sizes, if its sparsity is valid there.
-_USUAL_PROBES = [256, 4096]
 
 
 def _rows_of_size(
@@ -50,7 +48,7 @@ def _rows_of_size(
 
 
 def convergence_study(
-    lim: Limit,
+    lim: Limit | LocalLimit,
     key: Array,
     *,
     sizes: Sequence[int],
@@ -89,7 +87,7 @@ def convergence_study(
         >>> round(study.slope, 1)
         -0.5
     """
-    if not isinstance(lim, Limit):
+    if not isinstance(lim, Setup):
         raise TypeError(f"lim must be the result of limit(net, model, signal), got {type(lim).__name__}")
     if not _checks.is_concrete(lim, key):
         raise TypeError("convergence_study runs on the host, outside jit, vmap and grad; inside them, use mae")
@@ -102,51 +100,55 @@ def convergence_study(
         raise ValueError('nodewise=False leaves nothing to measure without readout="mean" or "max"')
     base = Comparison(lim, None if readout is None else check_readout(readout), bool(nodewise))
     metrics = check_metrics(metrics)
-    probes = _probes(lim.model, sizes, path)
-    theory = {"theory_slope": _theory_slope(lim, sizes if len(sizes) > 1 else probes)}
-    manifest = _manifest(base, key, refinements, probes)
-    manifest["facts"] |= theory
-    with store.record(path, manifest) as record:
-        check_same(lim, key, metrics, record.metrics)
-        missing = {n: [repeat for repeat in range(repeats) if (n, repeat) not in record.rows] for n in sizes}
+    folder = None if path is None else Path(path)
+    probes = manifest.probed_sizes(lim.model, sizes, folder)
+    pilot, facts = _first_look(base, key, min(probes[0], lim.model.full_size), refinements)
+    facts["theory_slope"] = _theory_slope(lim, sizes if len(sizes) > 1 else probes)
+    with contextlib.ExitStack() as stack:
+        record = store.Record(None)
+        if folder is not None:
+            described = manifest.describe(base, key, refinements, probes, pilot, facts)
+            record = stack.enter_context(store.record(folder, described))
+        saved, measured = record.results.rows, record.metrics.rows
+        check_same(lim, key, metrics, measured)
+        missing = {n: [repeat for repeat in range(repeats) if (n, repeat) not in saved] for n in sizes}
         work = sum(n * (len(missing[n]) + repeats * bool(metrics)) for n in sizes)
         with progress_bar(work, shown=progress) as advance:
             for n in sizes:
                 for chunk in _rows_of_size(base, key, n, missing[n], refinements, record) if missing[n] else ():
                     # A row comes with its number of nodes, and is saved under its size, which may be a fan-out.
                     rows = (row._replace(n=n) for row in chunk)
-                    fresh = [row for row in rows if row.repeat < repeats and (n, row.repeat) not in record.rows]
-                    record.add(fresh)
+                    fresh = [row for row in rows if row.repeat < repeats and (n, row.repeat) not in saved]
+                    record.results.add(fresh)
                     advance(n * len(fresh), f"{lim.model.size_symbol} = {n}")
                 for repeat in range(repeats if metrics else 0):
-                    if wanted := {name: f for name, f in metrics.items() if (name, n, repeat) not in record.metrics}:
-                        record.add_metrics(measure(lim, key, n, repeat, wanted))
+                    if wanted := {name: f for name, f in metrics.items() if (name, n, repeat) not in measured}:
+                        record.metrics.add(measure(lim, key, n, repeat, wanted))
                     advance(n, f"metrics, {lim.model.size_symbol} = {n}")
-    asked = {cell: value for name in metrics for cell, value in record.metrics.items() if cell[0] == name}
-    study = Study._from_rows(record.rows, sizes, repeats, record.facts | theory, record.sizes, asked)
+    rows_asked = {(n, repeat): saved[n, repeat] for n in sizes for repeat in range(repeats)}
+    metrics_asked = {cell: value for name in metrics for cell, value in measured.items() if cell[0] == name}
+    study = Study._from_rows(rows_asked, sizes, facts, record.sizes, metrics_asked)
     for note in study.notes:
         warnings.warn(note, stacklevel=2)
     return study
 
 
 def load_study(path: str | os.PathLike[str]) -> Study:
-    """Read the study in a folder. Its arrays are rectangular, so they hold the repeats that every size has.
-
-    An interrupted or unevenly extended study has more rows in its `results.csv`; a warning says so.
-    """
+    """Read every graph of the study in a folder. Where a size lacks a repeat that another has, the arrays hold NaN."""
     folder = Path(path)
-    is_one_study = "facts" in store.read_manifest(folder, set())
-    if not is_one_study and (inner := next(folder.glob("*/manifest.json"), None)):
-        raise ValueError(f"{folder} holds several studies; load one of them, such as {inner.parent}")
-    saved = store.Record(folder, store.read_manifest(folder, {"facts"})["facts"])
-    rows = saved.rows
-    sizes = sorted({n for n, repeat in rows if repeat == 0})
-    if not sizes:
+    facts = store.read_manifest(folder).get("facts")
+    if facts is None:
+        inner = next(folder.glob("*/manifest.json"), None)
+        advice = f"; load one of those in it, such as {inner.parent}" if inner else ""
+        raise ValueError(f"{folder} is the folder of a command, and not of one study{advice}")
+    saved = store.Record(folder)
+    rows = saved.results.rows
+    if not rows:
         raise ValueError(f"{folder} holds no results yet")
-    repeats = next(repeat for repeat in range(len(rows) + 1) if any((n, repeat) not in rows for n in sizes))
-    if left := len(rows) - len(sizes) * repeats:
-        warnings.warn(f"{left} graphs are left out, as not every size has their repeat; resume the study", stacklevel=2)
-    return Study._from_rows(rows, sizes, repeats, saved.facts, saved.sizes, saved.metrics)
+    for n, repeat in rows:
+        if not (0 < n <= LARGEST_SIZE and 0 <= repeat < MOST_GRAPHS):
+            raise ValueError(f"{folder / 'results.csv'} has a row with n = {n}, repeat {repeat}, which no study draws")
+    return Study._from_rows(rows, sorted({n for n, _ in rows}), facts, saved.sizes, saved.metrics.rows)
 
 
 def check_sizes(sizes: Sequence[int], model: Model) -> list[int]:
@@ -171,87 +173,40 @@ def check_repeats(repeats: int, per_repeat: int, name: str) -> int:
     return repeats
 
 
-def _probes(model: Model, sizes: list[int], path: str | os.PathLike[str] | None) -> list[int]:
-    """Two sizes at which the manifest describes the model.
-
-    They must not depend on the sizes of the study, which a later call may change. So if the sparsity is not valid at
-    the usual ones, the first call's sizes serve, and the folder remembers them.
-    """
-    if all(map(model.has_sparsity_at, _USUAL_PROBES)):
-        return _USUAL_PROBES
-    exists = path is not None and (Path(path) / "manifest.json").exists()
-    saved = store.read_manifest(Path(path), set())["setup"].get("sizes probed") if path and exists else None
-    return saved if saved and all(map(model.has_sparsity_at, saved)) else [min(sizes), max(sizes)]
-
-
-def _manifest(base: Comparison, key: Array, refinements: int, probes: list[int]) -> dict[str, Any]:
-    """Describe the set-up. Plain functions cannot be compared, so they are known by what they give on one graph."""
+def _first_look(base: Comparison, key: Array, n: int, refinements: int) -> tuple[cells.Chunk, dict[str, Any]]:
+    """The first graphs of size n, and the facts that describe the limit."""
     lim, model = base.lim, base.lim.model
     is_one_graph, is_local = isinstance(model, WholeGraphModel), isinstance(lim, LocalLimit)
-    n = min(probes[0], model.full_size)
     pilot = cells.run_pilot(lim, key, n)
-    latents, outputs = pilot.latents[0], pilot.outputs[0]
     sites = np.asarray(model.graph.latents) if is_one_graph else pilot.sites()[0]
-    values = np.asarray(lim.outputs) if is_local else cells.limit_at(lim, sites, quickly=lim.is_slow)
-    if not (np.isfinite(outputs).all() and np.isfinite(values).all()):
+    # The coarse limit serves here, unless it is in doubt.
+    look = base.coarse if refinements and base.coarse and not base.coarse.solver.notes else base
+    values = np.asarray(lim.outputs) if isinstance(lim, LocalLimit) else look.values_at(sites, quickly=look.is_slow)
+    if not (np.isfinite(pilot.outputs[0]).all() and np.isfinite(values).all()):
         outputs_on(lim, model.sample(cells.key_of(key, n, 0), n))  # Outside jit, the layers name the cause.
         raise ValueError("the network or its limit gives NaN or inf; check the signal, the kernel and the weights")
-    leaves = [np.asarray(leaf, float) for leaf in jax.tree.leaves((lim.net, lim.signal)) if _is_number(leaf)]
-    return {
-        "setup": {
-            "key": jax.random.key_data(key).tolist(),
-            "key implementation": None if cells.is_threefry(key) else str(jax.random.key_impl(key)),
-            "layers": [type(layer).__name__ for layer in lim.net.layers],
-            "model": type(model).__name__,
-            "self_loops": model.self_loops,
-            "sparsity": [model.sparsity_at(n) and round(float(model.sparsity_at(n)), 9) for n in probes],
-            "sizes probed": None if probes == _USUAL_PROBES else probes,
-            "local limit": [lim.nodes, lim.graphs] if isinstance(lim, LocalLimit) else None,
-            "sparse draw": (model.edges is not None and model.edges.sparse) or None,
-            "rule": repr(lim.rule),
-            "resolution": lim.resolution,
-            "refinements": refinements,
-            "readout": base.readout,
-            "nodewise": base.nodewise,
-            "dtype": values.dtype.name,
-        },
-        "fingerprints": {
-            "weights": [float(np.abs(leaf).mean()) for leaf in leaves],
-            "latent points": _summary(latents),
-            "network's outputs": _summary(outputs),
-            store.LIMIT_VALUES: _summary(values),
-        },
-        "facts": {
-            "limit_spread": float(np.ptp(values, 0).max()),
-            "limit_size": float(np.abs(values).max()),
-            "doubts": list(lim.notes),
-            "bernoulli": model.edges is not None and not is_pointwise(model),
-            "size_symbol": model.size_symbol,
-            "bounded_degree": is_local or isinstance(model, NeighborSampling),
-            "dtype": values.dtype.name,
-            "readout": base.readout,
-            "nodewise": base.nodewise,
-        },
+    return pilot, {
+        "limit_spread": float(np.ptp(values, 0).max()),
+        "limit_size": float(np.abs(values).max()),
+        "doubts": list(look.solver.notes),
+        "bernoulli": model.edges is not None and not model.is_pointwise,
+        "size_symbol": model.size_symbol,
+        "bounded_degree": is_local or isinstance(model, NeighborSampling),
+        "dtype": values.dtype.name,
+        "readout": base.readout,
+        "nodewise": base.nodewise,
     }
 
 
-def _is_number(leaf: Array) -> bool:
-    """False for the keys that a module such as nnx.Dropout holds."""
-    return isinstance(dtype := jnp.result_type(leaf), np.dtype) and dtype.kind in "fiub"
-
-
-def _summary(rows: np.ndarray) -> list[float]:
-    """Up to 32 means over parts of an array, by which a later run recognises it."""
-    return [float(f"{part.mean(dtype=float):.9g}") for part in np.array_split(rows.T.ravel(), min(rows.size, 32))]
-
-
-def _theory_slope(lim: Limit, sizes: list[int]) -> float | None:
+def _theory_slope(lim: Setup, sizes: list[int]) -> float | None:
     """-1/2 for means, -1/d for maxima and the slower for both, where the paper or its Bernoulli analogue applies."""
     model = lim.model
     if isinstance(lim, LocalLimit):
         return -0.5
-    if isinstance(model, WholeGraphModel) or is_pointwise(model) or lim.program.uses("apply"):
+    if isinstance(model, WholeGraphModel) or model.is_pointwise or lim.program.uses("apply"):
         return None
+    if not all(part.is_bounded() for part in (model.distribution, model.noise) if part is not None):
+        return None  # The theorems need a compact support, and the worst node is slower without one.
     slope = -0.5
     if lim.program.uses("max"):
         if offers(model.distribution, Atomic) or model.edges is not None or model.noise is not None:

@@ -1,14 +1,13 @@
 """A study's folder.
 
 `manifest.json` keeps two set-ups from being mixed: its "setup" must match exactly, and its "fingerprints", which are
-lists of numbers, up to rounding. Its "facts" only describe the limit. `results.csv` has a `Row` for each graph.
+numbers, up to rounding. Its "facts" only describe the limit. `results.csv` has a `Row` for each graph.
 `metrics.csv` and `sizes.json` are optional, and hold the `MetricRow`s and the `SizeFacts`.
 """
 
 import contextlib
 import json
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,23 +16,13 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from jgnnlimit._files import read_text, sole_writer, write_atomically
-from jgnnlimit._study.checked_csv import CheckedCSV, Key
+from jgnnlimit._study.csv_file import CSVFile
 
-FORMAT = 1
+FORMAT = 2
 _SIZES_FORMAT = 1
-LIMIT_VALUES = "limit's values"  # The one fingerprint that may differ by more than rounding; see `_limit_slack`.
-Manifest = dict[str, Any]
+_ROUNDING = 2e-5  # By this share of its largest number, a fingerprint may differ between machines.
 _RESULT_PATTERNS = "results.csv", "*/results.csv", "metrics.csv", "weights.msgpack"
-_WRITTEN_FILES = (
-    "manifest.json",
-    "results.csv",
-    "metrics.csv",
-    "sizes.json",
-    "slopes.csv",
-    "convergence.png",
-    "convergence.pdf",
-    "history.csv",
-)
+Manifest = dict[str, Any]
 
 
 class Row(NamedTuple):
@@ -66,69 +55,77 @@ class SizeFacts(NamedTuple):
     isolated: float  # The share of nodes without a neighbour.
 
 
-def read_manifest(folder: Path, keys: set[str]) -> Manifest:
-    """Read a folder's manifest, which must have this release's format and at least these `keys`."""
+def read_manifest(folder: Path) -> Manifest:
+    """Read a folder's manifest, with the fields of this release's format. Its "format" stays that of the file."""
     path = folder / "manifest.json"
     try:
         manifest = json.loads(read_text(path))
     except json.JSONDecodeError as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from error
-    if isinstance(manifest, dict) and manifest.get("format", FORMAT) != FORMAT:
+    if isinstance(manifest, dict) and manifest.get("format", FORMAT) not in (1, FORMAT):
         raise ValueError(
-            f"{path} has format {manifest['format']!r}, and this release reads {FORMAT}; upgrade jgnnlimit"
+            f"{path} has format {manifest['format']!r}, and this release reads up to {FORMAT}; upgrade jgnnlimit"
         )
-    if not isinstance(manifest, dict) or not manifest.keys() >= {"format", "setup", *keys}:
-        raise ValueError(f"{path} is not the manifest of this kind of study; choose another folder")
+    if not isinstance(manifest, dict) or not manifest.keys() >= {"format", "setup", "fingerprints"}:
+        raise ValueError(f"{path} is not the manifest of a study; choose another folder")
+    if manifest["format"] == 1 and "facts" in manifest:
+        _migrate(manifest)
     return manifest
 
 
+def _migrate(manifest: Manifest) -> None:
+    """Give a study of format 1 the fields of format 2. It left out, or held None for, whatever had its usual value."""
+    setup = manifest["setup"]
+    if setup["model"] == "SubgraphModel" or (setup["model"] == "RandomGraphModel" and any(setup["sparsity"])):
+        manifest["other draws"] = "subgraphs" if setup["model"] == "SubgraphModel" else "Bernoulli graphs"
+    setup["key implementation"] = setup.get("key implementation") or "threefry2x32"
+    setup["sizes probed"] = setup.get("sizes probed") or [256, 4096]
+    usual_facts = {"doubts": [], "bernoulli": False, "size_symbol": "n", "bounded_degree": False}
+    manifest["facts"] = usual_facts | manifest["facts"]
+
+
 @contextlib.contextmanager
-def claim(folder: Path, manifest: Manifest) -> Iterator[Manifest]:
-    """Hold a folder for this set-up, and yield the manifest in it. Another set-up, or a second writer, is refused."""
-    _saved_manifest(folder, manifest)  # A folder that is refused does not even get a lock file.
-    with sole_writer(*(folder / name for name in _WRITTEN_FILES)):
-        saved = _saved_manifest(folder, manifest)
-        if saved is None and jax.process_index() == 0:
+def claim(folder: Path, manifest: Manifest) -> Iterator[None]:
+    """Hold a folder for this set-up. Another set-up, or a second writer, is refused."""
+    _needs_manifest(folder, manifest)  # A folder that is refused does not even get a lock file.
+    with sole_writer(folder / "manifest.json"):
+        if _needs_manifest(folder, manifest) and jax.process_index() == 0:
             text = json.dumps({"format": FORMAT} | manifest, indent=1) + "\n"
             write_atomically(folder / "manifest.json", text.encode())
-        yield saved or manifest
+        yield
 
 
-def _saved_manifest(folder: Path, manifest: Manifest) -> Manifest | None:
-    """The folder's manifest if it has the same set-up, or None if the folder holds no results. Others are refused."""
+def _needs_manifest(folder: Path, manifest: Manifest) -> bool:
+    """Refuse a folder with other results, and return whether it still lacks this set-up's manifest in this format."""
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file, not a folder")
     if not (folder / "manifest.json").exists():
         for name in "results.csv", "metrics.csv":
             if (folder / name).exists():
                 raise ValueError(f"{folder} holds a {name} but no manifest.json; choose another folder")
-        return None
+        return True
+    saved = read_manifest(folder)  # A failed run's manifest may be replaced, but not another program's.
     if not any(found for pattern in _RESULT_PATTERNS for found in folder.glob(pattern)):
-        read_manifest(folder, set())  # A failed run's manifest may be replaced, but not another program's.
-        return None
-    saved = read_manifest(folder, set(manifest))
-    changes = [
-        f"{name} was {saved['setup'].get(name)}, and is now {value}"
-        for name, value in manifest["setup"].items()
-        if saved["setup"].get(name) != value
-    ]
+        return True
+    if "other draws" in saved:
+        raise ValueError(
+            f"{folder} cannot be extended, as the release that saved it drew other {saved['other draws']} from the "
+            "same key; read it with load_study, and choose another folder for new graphs"
+        )
+    if change := next(_changes(saved, manifest), None):
+        raise ValueError(f"{folder} holds a study with another set-up ({change}); choose another folder")
+    return saved["format"] < FORMAT
+
+
+def _changes(saved: Manifest, manifest: Manifest) -> Iterator[str]:
+    for name, value in manifest["setup"].items():
+        if saved["setup"].get(name) != value:
+            yield f"{name} was {saved['setup'].get(name)}, and is now {value}"
     for name, values in manifest["fingerprints"].items():
-        old = np.array(saved["fingerprints"].get(name, []))
-        gap = np.abs(old - values).max(initial=0) if old.shape == np.shape(values) else np.inf
-        if gap > 5e-6 * np.abs(values).max(initial=0) and not (name == LIMIT_VALUES and gap < _limit_slack(folder)):
-            changes.append(f"the {name} differ")
-    if changes:
-        raise ValueError(f"{folder} holds a study with another set-up ({changes[0]}); choose another folder")
-    return saved
-
-
-def _limit_slack(folder: Path) -> float:
-    """By how much the limit's values may differ from the saved ones.
-
-    Two releases may compute one limit differently, within the errors that the study itself reports.
-    """
-    errors = [row.limit_error for row in CheckedCSV(folder / "results.csv", Row).rows.values()]
-    return np.inf if np.isnan(errors).any() else 10 * max(errors, default=np.inf)
+        # Format 1 has fewer fingerprints. In a table, each row has a scale of its own.
+        old, new = np.array(saved["fingerprints"].get(name, values)), np.array(values)
+        if old.shape != new.shape or (abs(old - new) > _ROUNDING * abs(new).max(-1, keepdims=True, initial=0)).any():
+            yield f"the {name} differ"
 
 
 def _read_sizes(path: Path) -> dict[int, SizeFacts]:
@@ -146,19 +143,11 @@ def _read_sizes(path: Path) -> dict[int, SizeFacts]:
 class Record:
     """A study's results so far. With a folder, they start from those in it, and the first process saves new ones."""
 
-    def __init__(self, folder: Path | None, facts: dict[str, Any]) -> None:
-        self.folder, self.facts = folder, facts
-        self._results = CheckedCSV(folder / "results.csv" if folder else None, Row)
-        self._metrics = CheckedCSV(folder / "metrics.csv" if folder else None, MetricRow)
-        self.rows: dict[Key, Row] = self._results.rows  # The key is (n, repeat).
-        self.metrics: dict[Key, MetricRow] = self._metrics.rows  # The key is (metric, n, repeat).
+    def __init__(self, folder: Path | None) -> None:
+        self.folder = folder
+        self.results = CSVFile(folder / "results.csv" if folder else None, Row)
+        self.metrics = CSVFile(folder / "metrics.csv" if folder else None, MetricRow)
         self.sizes = _read_sizes(folder / "sizes.json") if folder else {}
-
-    def add(self, rows: Sequence[Row]) -> None:
-        self._results.add(rows)
-
-    def add_metrics(self, rows: Sequence[MetricRow]) -> None:
-        self._metrics.add(rows)
 
     def add_size(self, n: int, facts: SizeFacts) -> None:
         self.sizes[n] = facts
@@ -168,22 +157,14 @@ class Record:
             text = json.dumps({"format": _SIZES_FORMAT, "sizes": sizes}) + "\n"
             write_atomically(self.folder / "sizes.json", text.encode())
 
-    def finish(self) -> None:
-        self._results.finish(sort=True)
-        self._metrics.finish(sort=False)  # A loaded study lists its metrics in the order of the file.
-
 
 @contextlib.contextmanager
-def record(path: str | os.PathLike[str] | None, manifest: Manifest) -> Iterator[Record]:
+def record(folder: Path, manifest: Manifest) -> Iterator[Record]:
     """Yield a study's results so far, to which more can be added, and hold its folder meanwhile."""
-    if path is None:
-        yield Record(None, manifest["facts"])
-        return
-    with claim(Path(path), manifest) as saved:
-        results = Record(Path(path), manifest["facts"] | saved["facts"])
+    with claim(folder, manifest):
+        saved = Record(folder)
         if jax.process_count() > 1:  # Every process must skip the same chunks.
-            multihost_utils.assert_equal(np.int32(len(results.rows)), f"every process must see the same {path}")
-        yield results
-        results.finish()
+            multihost_utils.assert_equal(np.int32(len(saved.results.rows)), f"every process must see the same {folder}")
+        yield saved
     if jax.process_count() > 1:
         multihost_utils.sync_global_devices("study saved")

@@ -1,30 +1,31 @@
 """A training run's file, and how it is told from another run's.
 
-Functions cannot be compared, so a run is known by numbers that it gives. Its fingerprint holds the first three losses
-and the mean absolute weights after them, which tell apart initial weights, losses and keys. Two optimisers may differ
-only at a later step, as under a schedule. So the optimiser also makes a dry run on made-up gradients, for as many steps
-as were saved, and the sizes of its updates are compared. The file calls the fingerprint "probe", and these "rehearsal".
+Functions cannot be compared, so a run is known by numbers that it gives: the sizes of its initial weights, and its
+first three losses, which tell apart losses and keys. The weights after those steps would not serve: where a gradient is
+only rounding, Adam takes a whole step in a direction that differs between machines. Two optimisers may differ only at
+a later step, as under a schedule. So the optimiser also makes a dry run on made-up gradients, for as many steps as were
+saved, and the sizes of its updates are compared.
 """
 
 import functools
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jgnnlimit._pytree import PyTree
 from jgnnlimit._training import leaves, weights
-from jgnnlimit._training.steps import STEPS_AT_ONCE, Optimizer, Progress, TrainState, dry_run
+from jgnnlimit._training.steps import STEPS_AT_ONCE, Optimizer, TrainState, dry_run
 
 
 class Checkpoint:
-    """The file of the run that starts from `net` in the state `start`, and that begins with `first_steps`."""
+    """The file of the run that starts from `net` in the state `start`, and that begins with `first_losses`."""
 
-    def __init__(self, path: Path, net: PyTree, optimizer: Optimizer, start: TrainState, first_steps: Progress) -> None:
+    def __init__(self, path: Path, net: PyTree, optimizer: Optimizer, start: TrainState, first_losses: Array) -> None:
         self.path, self.net, self.start = path, net, start
-        sizes = [jnp.abs(array).mean() for array in jax.tree.leaves(first_steps.state.params)]
-        self.fingerprint = np.array([*first_steps.losses[:3], *sizes])
+        self._first_losses = np.asarray(first_losses, float)
+        self._initial = np.array([np.abs(np.asarray(array, float)).sum() for array in jax.tree.leaves(start.params)])
         self._dry_run = jax.jit(functools.partial(dry_run, optimizer))
         self._opt_state, self._sizes = start.opt_state, np.zeros(0)
 
@@ -36,8 +37,8 @@ class Checkpoint:
         return self._sizes[:steps]
 
     def save(self, state: TrainState, history: np.ndarray) -> None:
-        run = {"state": weights.to_host(state.opt_state), "history": history, "probe": self.fingerprint}
-        run["rehearsal"] = self._update_sizes(len(history))
+        run = {"state": weights.to_host(state.opt_state), "history": history, "initial": self._initial}
+        run |= {"probe": self._first_losses, "rehearsal": self._update_sizes(len(history))}
         weights.write(self.path, leaves.with_parameters(self.net, state.params), training=run)
 
     def resume(self, steps: int) -> tuple[TrainState, np.ndarray]:
@@ -52,7 +53,9 @@ class Checkpoint:
                 f"{path} holds weights but no training run; load them with load_weights, and choose a new path"
             )
         opt_state = weights.restore(self.start.opt_state, run["state"], f"the optimiser state in {path}")
-        if run["probe"].shape != self.fingerprint.shape or not _agree(run["probe"], self.fingerprint).all():
+        # Formats 1 and 2 have no "initial", and further numbers after the losses.
+        same_start = _agree(run.get("initial", self._initial), self._initial).all()
+        if not (same_start and _agree(run["probe"][:3], self._first_losses).all()):
             raise ValueError(
                 f"{path} is from a run with other initial weights, loss, optimiser or key; choose a new path"
             )

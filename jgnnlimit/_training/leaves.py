@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 
@@ -19,6 +20,11 @@ class Leaf(NamedTuple):
     value: Array
     trained: bool
     first: int  # The index in `describe` of this array's first appearance. A shared flax variable has several.
+
+
+def is_numeric(value: object) -> bool:
+    """False for the functions and strings that some pytrees have among their leaves."""
+    return isinstance(value, (Array, np.ndarray, np.generic, int, float, complex))
 
 
 def _is_variable(node: object) -> bool:
@@ -36,7 +42,7 @@ def describe(tree: PyTree) -> list[Leaf]:
         # Running statistics are not trained. In nnx they are not `Param`s, and linen keeps them under "batch_stats".
         is_weight = isinstance(node, nnx.Param) if _is_variable(node) else "batch_stats" not in name.split(".")
         for offset, value in enumerate(jax.tree.leaves(node)):
-            trained = is_weight and jnp.issubdtype(jnp.result_type(value), jnp.floating)
+            trained = is_weight and is_numeric(value) and jnp.issubdtype(jnp.result_type(value), jnp.floating)
             # An optimiser may keep several arrays in one variable. They are named `name`, `name#1`, and so on.
             leaves.append(Leaf(f"{name}#{names[name]}" if names[name] else name, value, trained, start + offset))
             names[name] += 1

@@ -15,7 +15,10 @@ import numpy as np
 from jax import Array
 
 from jgnnlimit import _checks
+from jgnnlimit._distributions.distributions import Discrete
+from jgnnlimit._distributions.mixtures import Mixture
 from jgnnlimit._files import sole_writer
+from jgnnlimit._graphs.kernels import BlockKernel
 from jgnnlimit._progress import progress_bar
 from jgnnlimit._pytree import PyTree
 from jgnnlimit._training import weights
@@ -60,8 +63,8 @@ def train(
 ) -> Training[Net]:
     """Minimise `loss(net, key)` with an optax optimiser, in a compiled loop.
 
-    It also runs under `jax.vmap`, over networks or keys. A run that meets NaN then cannot raise: it keeps its last good
-    weights, and its history is NaN from that step on.
+    It also runs under `jax.jit`, `jax.vmap` and `jax.grad`. A run that meets NaN then cannot raise: it keeps its last
+    good weights, and its history is NaN from that step on.
 
     Args:
         net: A network, or any pytree. Its `nnx.Param`s and plain floating-point arrays are trained, in a copy, except
@@ -80,7 +83,8 @@ def train(
     Raises:
         NonFiniteLoss: If a loss or gradient is not finite, unless the optimiser skips such steps, as
             `optax.apply_if_finite` does.
-        ValueError: If the checkpoint is damaged, or is from another run.
+        ValueError: If `net` hides weights in a closure or holds probabilities, as a block model does, or if the
+            checkpoint is damaged or from another run.
         BlockingIOError: If another run is writing to `path`.
 
     Examples:
@@ -91,6 +95,7 @@ def train(
     """
     steps = _checks.integer(steps, "steps", minimum=1)
     weights.check_visible(net)  # The weights of a module inside a closure would silently stay untrained.
+    _check_unconstrained(net)
     initial = parameters(net)
     if not jax.tree.leaves(initial):
         raise ValueError("net has no weights to train; build psi from MLP or another flax module")
@@ -104,17 +109,17 @@ def train(
     compiled_steps = jax.jit(functools.partial(take_steps, scalar_loss, optimizer, key))
     state = TrainState(initial, optimizer.init(initial), last_finite=initial)
     history, checkpoint = np.zeros(0), None
-    # `compiled_steps(state, start, count)` takes `count` steps. A run of none shows whether this call is under vmap or
-    # jit, even if the only tracer is a value that the loss closes over.
+    # `compiled_steps(state, start, count)` takes `count` steps. A run of none shows whether this call is under a
+    # trace, even if the only tracer is a value that the loss closes over.
     if not _checks.is_concrete(compiled_steps(state, 0, 0)):
         if path is not None:
-            raise ValueError("under vmap or jit, train cannot write a checkpoint; leave out path")
-        params, losses = take_all_steps(compiled_steps, state, steps)
+            raise ValueError("under vmap or jit, or in a derivative, train cannot write a checkpoint; leave out path")
+        params, losses = take_all_steps(scalar_loss, optimizer, key, state, steps)
         return Training(with_parameters(net, params), losses)  # type: ignore[arg-type]
     with contextlib.ExitStack() as stack:
         if path is not None:
             # The first three steps are the fingerprint by which a checkpoint of another run is refused.
-            checkpoint = Checkpoint(Path(path), net, optimizer, state, compiled_steps(state, 0, 3))
+            checkpoint = Checkpoint(Path(path), net, optimizer, state, compiled_steps(state, 0, 3).losses[:3])
             stack.enter_context(sole_writer(Path(path)))
             state, history = checkpoint.resume(steps)
         skipped = np.count_nonzero(~np.isfinite(history))  # A checkpoint keeps the losses, and not the gradients.
@@ -136,6 +141,18 @@ def train(
             "no weight has moved; loss must use its first argument, and build any limit from it", stacklevel=2
         )
     return Training(with_parameters(net, state.params), history)
+
+
+def _check_unconstrained(net: PyTree) -> None:
+    """Refuse the parts of a model whose arrays a step of the optimiser would make invalid."""
+    constrained = BlockKernel | Discrete | Mixture
+    for node in jax.tree.leaves(net, is_leaf=lambda node: isinstance(node, constrained)):
+        if isinstance(node, constrained):
+            raise ValueError(
+                f"net holds a {type(node).__name__}, and training would not keep its probabilities valid, nor a block "
+                "model symmetric. Train free arrays, and build the model from them inside the loss, as in "
+                "block_model(jax.nn.sigmoid(a + a.T), jax.nn.softmax(b))"
+            )
 
 
 def _failure(net: PyTree, history: np.ndarray) -> NonFiniteLoss:

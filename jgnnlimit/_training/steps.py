@@ -1,8 +1,9 @@
 """The compiled loop over an optimiser's steps."""
 
+import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -52,43 +53,51 @@ def with_extra_arguments(optimizer: Optimizer) -> Optimizer:
     return optax.with_extra_args_support(optimizer)
 
 
-def take_steps(loss: Loss, optimizer: Optimizer, key: Array, state: TrainState, start: int, count: int) -> Progress:
-    """Take `count` steps, at most STEPS_AT_ONCE, from step `start`. A step that fails is not taken."""
+def _step(loss: Loss, optimizer: Optimizer, key: Array, state: TrainState) -> tuple[TrainState, Array, Array, Array]:
+    """The next state, the loss, whether the step was taken, and whether the optimiser skipped it."""
     import optax
 
+    params, opt_state, last_finite = state
+    value, grad = jax.value_and_grad(loss)(params, key)
+    updates, new_opt_state = optimizer.update(
+        grad, opt_state, params, value=value, grad=grad, value_fn=lambda params: loss(params, key)
+    )
+    new = optax.apply_updates(params, updates)
+    # An optimiser such as apply_if_finite answers a bad gradient by staying where it is.
+    skipped = ~_holds_for_all(jnp.isfinite, grad) & _holds_for_all(jnp.equal, new, params)
+    taken = _holds_for_all(jnp.isfinite, new) & (jnp.isfinite(value) | skipped)
+    last_finite = _select(jnp.isfinite(value), params, last_finite)
+    params, opt_state = _select(taken, (new, new_opt_state), (params, opt_state))
+    return TrainState(params, opt_state, last_finite), value, taken, skipped
+
+
+def take_steps(loss: Loss, optimizer: Optimizer, key: Array, state: TrainState, start: int, count: int) -> Progress:
+    """Take `count` steps, at most STEPS_AT_ONCE, from step `start`. A step that fails is not taken."""
+
     def step(progress: Progress) -> Progress:
-        params, opt_state, last_finite = progress.state
         step_key = jax.random.fold_in(key, start + progress.done)
-        value, grad = jax.value_and_grad(loss)(params, step_key)
-        updates, new_opt_state = optimizer.update(
-            grad, opt_state, params, value=value, grad=grad, value_fn=lambda params: loss(params, step_key)
-        )
-        new = optax.apply_updates(params, updates)
-        # An optimiser such as apply_if_finite answers a bad gradient by staying where it is.
-        skipped = ~_holds_for_all(jnp.isfinite, grad) & _holds_for_all(jnp.equal, new, params)
-        taken = _holds_for_all(jnp.isfinite, new) & (jnp.isfinite(value) | skipped)
-        last_finite = _select(jnp.isfinite(value), params, last_finite)
-        params, opt_state = _select(taken, (new, new_opt_state), (params, opt_state))
+        state, value, taken, skipped = _step(loss, optimizer, step_key, progress.state)
         losses = progress.losses.at[progress.done].set(value)
-        state = TrainState(params, opt_state, last_finite)
         return Progress(state, progress.done + taken, ~taken, losses, progress.skipped + skipped)
 
     first = Progress(state, jnp.int32(0), jnp.bool(False), jnp.zeros(STEPS_AT_ONCE), jnp.int32(0))
     return lax.while_loop(lambda progress: (progress.done < count) & ~progress.failed, step, first)
 
 
-def take_all_steps(
-    take: Callable[[TrainState, Any, Any], Progress], state: TrainState, steps: int
-) -> tuple[PyTree, Array]:
-    """The parameters and the losses, under a trace. A failure keeps the last good parameters, and NaN losses follow."""
+def take_all_steps(loss: Loss, optimizer: Optimizer, key: Array, state: TrainState, steps: int) -> tuple[PyTree, Array]:
+    """The parameters and the losses, under a trace. A failure keeps the last good parameters, and NaN losses follow.
 
-    def run(carry: tuple[TrainState, Array], start: Array) -> tuple[tuple[TrainState, Array], Array]:
-        state, stopped = carry
-        state, done, failed, losses, _ = take(state, start, jnp.minimum(STEPS_AT_ONCE, steps - start) * ~stopped)
-        return (state, stopped | failed), jnp.where(jnp.arange(STEPS_AT_ONCE) < done, losses, jnp.nan)
+    This loop has a fixed length, and so a reverse derivative, which stores one state for each step.
+    """
 
-    (state, failed), losses = lax.scan(run, (state, jnp.bool(False)), jnp.arange(0, steps, STEPS_AT_ONCE))
-    return _select(failed, state.last_finite, state.params), losses.ravel()[:steps]
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def step(carry: tuple[TrainState, Array], index: Array) -> tuple[tuple[TrainState, Array], Array]:
+        state, failed = carry
+        new, value, taken, _ = _step(loss, optimizer, jax.random.fold_in(key, index), state)
+        return (_select(failed, state, new), failed | ~taken), jnp.where(failed | ~taken, jnp.nan, value)
+
+    (state, failed), losses = lax.scan(step, (state, jnp.bool(False)), jnp.arange(steps))
+    return _select(failed, state.last_finite, state.params), losses
 
 
 def dry_run(optimizer: Optimizer, params: PyTree, opt_state: PyTree, start: int, count: int) -> tuple[PyTree, Array]:

@@ -12,28 +12,40 @@ from flax import nnx, serialization
 
 from jgnnlimit._files import write_atomically
 from jgnnlimit._layers.functions import HIDDEN_WEIGHTS, hides_weights
-from jgnnlimit._layers.network import Layer
+from jgnnlimit._layers.network import MPGNN, Layer
 from jgnnlimit._pytree import Function, PyTree
-from jgnnlimit._training.leaves import Net, describe, rebuild
+from jgnnlimit._training.leaves import Net, describe, is_numeric, rebuild
 
-FORMAT = 2
-LARGEST_FILE = 1 << 30
+FORMAT = 3
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
+def _outermost(tree: PyTree, kind: Any) -> list[Any]:
+    """The nodes of this kind inside a tree, without those inside them."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: node is not tree and isinstance(node, kind))
+    return [node for node in nodes if node is not tree and isinstance(node, kind)]
+
+
 def check_visible(net: PyTree) -> None:
-    """Refuse a network with a function that closes directly over a flax module, whose weights a pytree cannot see.
-
-    A module that is reached through further references only draws a warning when the layer is made, as the function may
-    not use it.
-    """
-    for _, module in nnx.iter_modules(net) if isinstance(net, nnx.Module) else ():
-        for name, value in vars(module).items():
-            if (isinstance(value, Function) or jax.tree_util.all_leaves([value])) and hides_weights(value, steps=1):
-                raise ValueError(HIDDEN_WEIGHTS.format(name))
+    """Refuse a network with a function that closes over a flax module, whose weights a pytree cannot see."""
+    holders = [module for root in _outermost([net], nnx.Module) for _, module in nnx.iter_modules(root)]
+    for name, value in [*(item for module in holders for item in vars(module).items()), ("a leaf", net)]:
+        parts = jax.tree.leaves(value, is_leaf=lambda node: isinstance(node, Function | nnx.Module))
+        if any(hides_weights(part) for part in parts if callable(part) and not isinstance(part, nnx.Module)):
+            raise ValueError(HIDDEN_WEIGHTS.format(name))
 
 
-def _layer_kinds(net: PyTree) -> str:
+def _layer_kinds(tree: PyTree) -> str:
+    """The kinds of the layers in a tree, as in "Conv, Update(MaxConv)"."""
+    kinds = []
+    for node in tree.layers if isinstance(tree, MPGNN) else _outermost(tree, Layer | MPGNN):
+        name, inner = type(node).__name__.strip("_"), _layer_kinds(node)
+        kinds.append(inner if isinstance(node, MPGNN) else f"{name}({inner})" if inner else name)
+    return ", ".join(kinds)
+
+
+def _outer_layer_kinds(net: PyTree) -> str:
+    """What formats 1 and 2 know of the layers."""
     layers = [net] if isinstance(net, Layer) else getattr(net, "layers", [])
     return ", ".join(type(layer).__name__.strip("_") for layer in layers if isinstance(layer, Layer))
 
@@ -43,13 +55,13 @@ def _is_key(array: jax.Array) -> bool:
 
 
 def to_host(tree: PyTree) -> dict[str, np.ndarray]:
-    """The leaves as NumPy arrays, by name. A random key becomes its raw data."""
-    return {name: np.asarray(jax.random.key_data(a) if _is_key(a) else a) for name, a, *_ in describe(tree)}
+    """The numeric leaves as NumPy arrays, by name. A random key becomes its raw data."""
+    arrays = {leaf.name: leaf.value for leaf in describe(tree) if is_numeric(leaf.value)}
+    return {name: np.asarray(jax.random.key_data(a) if _is_key(a) else a) for name, a in arrays.items()}
 
 
 def write(path: Path, net: PyTree, **extras: object) -> None:
-    check_visible(net)
-    content = {"format": FORMAT, "layers": _layer_kinds(net), "weights": to_host(net), **extras}
+    content = {"format": FORMAT, "layers": _layer_kinds([net]), "weights": to_host(net), **extras}
     if jax.process_index() == 0:
         # With `in_place` the entries keep their order, so the blank checksum comes last, and the real one replaces it.
         content["checksum"] = bytes(_DIGEST_BYTES)
@@ -58,8 +70,6 @@ def write(path: Path, net: PyTree, **extras: object) -> None:
 
 
 def read(path: Path) -> dict[str, Any]:
-    if path.stat().st_size > LARGEST_FILE:
-        raise ValueError(f"{path} is larger than 1 GB, the limit for a file of weights")
     data = path.read_bytes()
     try:
         content = serialization.msgpack_restore(data)
@@ -67,12 +77,12 @@ def read(path: Path) -> dict[str, Any]:
         raise ValueError(f"{path} is not a file of weights, or is damaged or cut short") from error
     if not isinstance(content, dict) or not isinstance(content.get("format"), int):
         raise ValueError(f"{path} is not a file of weights, or is damaged")
-    has_checksum = content["format"] == FORMAT or "checksum" in content  # Format 1 has none.
+    has_checksum = content["format"] in (2, FORMAT) or "checksum" in content  # Format 1 has none.
     if has_checksum and hashlib.sha256(data[:-_DIGEST_BYTES]).digest() != data[-_DIGEST_BYTES:]:
         raise ValueError(f"{path} is damaged: its checksum does not match; use another copy of it")
-    if content["format"] not in (1, FORMAT):
+    if content["format"] not in (1, 2, FORMAT):
         raise ValueError(
-            f"{path} has format {content['format']}, and this release reads 1 and {FORMAT}; upgrade jgnnlimit"
+            f"{path} has format {content['format']}, and this release reads up to {FORMAT}; upgrade jgnnlimit"
         )
     if not content.keys() >= {"layers", "weights"}:
         raise ValueError(f"{path} is not a file of weights, or is damaged")
@@ -91,22 +101,26 @@ def restore(like: Net, saved: dict[str, np.ndarray], source: str) -> Net:
     ]
     if differences:
         raise ValueError(f"{source} does not fit: " + "; ".join(differences[:4]) + "; ..." * (len(differences) > 4))
-    leaves, values = describe(like), list[jax.Array]()
+    leaves, values = describe(like), list[Any]()
     for index, (name, value, _, first) in enumerate(leaves):
+        if name not in saved:
+            values.append(value)
         # A variable that appears twice stays shared, unless the file has different values for its two places.
-        if first < index and np.array_equal(saved[name], saved[leaves[first].name]):
+        elif first < index and np.array_equal(saved[name], saved[leaves[first].name]):
             values.append(values[first])
         elif _is_key(value):
             values.append(jax.random.wrap_key_data(jnp.asarray(saved[name]), impl=jax.random.key_impl(value)))
-        else:
-            values.append(jnp.asarray(saved[name], expected[name].dtype))
+        else:  # Only NumPy holds 64 bits whatever JAX's setting is.
+            array = saved[name].astype(expected[name].dtype)
+            values.append(array if isinstance(value, np.ndarray) else jnp.asarray(array))
     return rebuild(like, values)
 
 
 def restore_network(like: Net, content: dict[str, Any], path: Path) -> Net:
     check_visible(like)
-    if content["layers"] != _layer_kinds(like):
-        raise ValueError(f"{path} holds the layers ({content['layers']}), and the network has ({_layer_kinds(like)})")
+    kinds = _layer_kinds([like]) if content["format"] == FORMAT else _outer_layer_kinds(like)
+    if content["layers"] != kinds:
+        raise ValueError(f"{path} holds the layers ({content['layers']}), and the network has ({kinds})")
     return restore(like, content["weights"], str(path))
 
 
@@ -117,6 +131,9 @@ def save_weights(net: PyTree, path: str | os.PathLike[str]) -> None:
         net: A network, or any pytree. Functions in it, such as activations, are not saved.
         path: The file, which is replaced in a single step.
 
+    Raises:
+        ValueError: If a function closes over a flax module, whose weights would be missing from the file.
+
     Examples:
         >>> import tempfile
         >>> with tempfile.TemporaryDirectory() as folder:
@@ -124,6 +141,7 @@ def save_weights(net: PyTree, path: str | os.PathLike[str]) -> None:
         ...     print(jg.load_weights({"scale": jnp.array(1.0)}, f"{folder}/weights.msgpack")["scale"])
         0.5
     """
+    check_visible(net)
     write(Path(path), net)
 
 

@@ -24,9 +24,9 @@ def test_study_writes_a_table_and_a_figure_and_extends(run, tmp_path):
     assert status == 0 and f"{jg.load_study('a/max-d1').slope:.2f} [" in out.splitlines()[3]
     assert matplotlib.image.imread("a/convergence.png").std() > 0
     assert not list(tmp_path.rglob("*.tmp"))
-    with store.claim(tmp_path / "a", store.read_manifest(tmp_path / "a", set())):
+    with store.claim(tmp_path / "a", store.read_manifest(tmp_path / "a")):
         status, _, err = run(f"{command} 4")
-    assert status == 1 and "another run is writing to a;" in err
+    assert status == 1 and "another run is writing to a/manifest.json;" in err
     first = (tmp_path / "a/results.csv").read_text().splitlines()
     assert run(f"{command} 4")[0] == 0
     second = (tmp_path / "a/results.csv").read_text().splitlines()
@@ -36,6 +36,9 @@ def test_study_writes_a_table_and_a_figure_and_extends(run, tmp_path):
     status, _, err = run(f"{command} 4 --seed 1")
     assert status == 1 and "seed was 0, and is now 1" in err
     assert (tmp_path / "a/results.csv").read_text().splitlines() == second
+    assert run("study --out a --aggregations conv --dims 1 --depth 1 --sizes 32 --repeats 2")[0] == 0
+    third = (tmp_path / "a/results.csv").read_text().splitlines()
+    assert len(third) == 19 and set(second) < set(third)
 
 
 @pytest.mark.slow
@@ -54,9 +57,6 @@ def test_study_accepts_what_train_wrote(run):
         ("study --scale -1", "--scale must be positive"),
         ("study --repeats 0", "--repeats must be at least 1"),
         ("study --weights nowhere", "must be a folder that `jgnnlimit train` wrote"),
-        ("study --aggregations sum", "sum"),
-        ("study --repeats many", "many"),
-        ("study --colour red", "--colour"),
         ("train --steps 0", "--steps must be at least 1"),
         ("study --repeats 1000000000", "--repeats must be at most"),
         ("study --scale 1e200", "--scale must be from"),
@@ -69,6 +69,13 @@ def test_bad_flags_give_one_line_and_write_nothing(run, tmp_path, command, cause
     status, _, err = run(f"{command} --out a")
     assert status != 0 and cause in err and len(err.splitlines()) == 1
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("flags", ["--aggregations sum", "--repeats many", "--colour"])
+def test_flags_that_do_not_parse_are_named(run, capsys, flags):
+    with pytest.raises(SystemExit, match="2"):
+        run(f"study --out a {flags}")
+    assert flags.split()[-1] in capsys.readouterr().err
 
 
 def test_help_gives_each_flag_one_default(capsys):

@@ -33,24 +33,30 @@ def test_the_command_runs_and_resumes_a_set_up_file(tmp_path, monkeypatch, capsy
     assert Path("a/convergence.pdf").read_bytes().startswith(b"%PDF")
     Path("own.py").write_text(SETUP.replace("0.8", "0.7"))
     assert main([*command, "5"]) == 1 and "another set-up" in capsys.readouterr().err
+    Path("own.py").write_text(SETUP.replace("=cos/2, $", "second"))
+    assert main([*command, "5"]) == 0
+    rows = csv.DictReader(Path("a/slopes.csv").read_text().splitlines())
+    assert [row["label"] for row in rows] == ["second", "'=cos/2, $"]
+
+
+@pytest.mark.slow
+def test_a_set_up_file_takes_a_fan_out_of_1(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("own.py").write_text(
+        SETUP.replace("block_model([[0.8, 0.1], [0.1, 0.5]])", "NeighborSampling(1 - jnp.eye(5))")
+    )
+    assert main("study --setup own.py --out a --sizes 1 2 --repeats 2".split()) == 0  # noqa: SIM905
+    assert [row["n"] for row in csv.DictReader(Path("a/results.csv").read_text().splitlines())] == list("1122")
 
 
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ("model =", "model = =", "own.py, line 5: SyntaxError"),
-        ("0.8", "8", "own.py, line 5: ValueError: connectivity must lie in"),
-        (
-            "    model =",
-            "    def signal(x):\n        return y\n    jg.limit(jg.Conv(abs), jg.block_model(1), signal)\n    model =",
-            "line 6: NameError",
-        ),
-        ("def setup()", "def setup(seed)", "setup(), which takes no argument"),
-        ("import jgnnlimit as jg", "raise SystemExit", "line 2: SystemExit: the file must not exit"),
-        ("import jgnnlimit as jg", r"raise OSError('first:\n\tsecond')", "line 2: OSError: first: second\n"),
-        ("import jgnnlimit as jg", "\0", "own.py is not UTF-8 text"),
+        ("model =", "model = =", 'own.py", line 5'),
+        ("0.8", "8", 'own.py", line 5'),
+        ("def setup()", "def setup(seed)", "setup() missing 1 required"),
         ("def setup", "def main", "must define setup()"),
-        ("return {", "return {1: 2, ", "must return {label: jg.limit"),
+        ("return {", "return {1: 2, ", "which returns {label: jg.limit"),
     ],
 )
 def test_a_mistake_in_a_set_up_file_points_to_its_line(tmp_path, monkeypatch, capsys, old, new, cause):

@@ -53,9 +53,7 @@ CASES = {
     "signal cannot take a vector": lambda: jg.limit(CONV, MODEL, lambda x: x[:, :1]),
     r"use Update\(layer, activation": lambda: jg.MPGNN([CONV, jax.nn.relu])(jg.DenseGraph(ONES), Z),
     "rngs must be": lambda: jg.MLP((1, 1), rngs=0),
-    "joins fewer than 16": lambda: jg.limit(
-        make_layer("median", 1, 1), jg.block_model(1e-4, edges=jg.Bernoulli()), identity
-    ),
+    "neighbors must be at most": lambda: jg.counterpart(CONV, MODEL, identity, Z, KEY, neighbors=10**11),
     "kernel must return a scalar": lambda: jg.RandomGraphModel(lambda x, y: x * y, jg.Uniform(2)),
     "kernel's values must be symmetric": lambda: jg.RandomGraphModel(lambda x, y: x[0], jg.Uniform(2)),
     r"kernel's values must lie in \[0, 1\]": lambda: jg.RandomGraphModel(jnp.dot, jg.Uniform(5)),
@@ -115,15 +113,6 @@ def test_an_absurd_number_of_draws_is_refused():
 def test_sobol_refuses_other_sizes():
     with pytest.raises(ValueError, match="power of two, such as 1024"):
         jg.Sobol(1000)
-
-
-def test_a_limit_says_that_it_ignores_an_overridden_call():
-    class WithHead(jg.MPGNN):
-        def __call__(self, graph, features):
-            return 2 * super().__call__(graph, features)
-
-    with pytest.warns(UserWarning, match="WithHead overrides __call__"):
-        coarse(WithHead([CONV]))
 
 
 @pytest.mark.usefixtures("float32")

@@ -62,7 +62,7 @@ def test_functions_that_differ_only_in_their_derivative_share_no_code():
 def test_tables_are_computed_once_for_eager_calls_and_inside_a_closure(monkeypatch):
     lim = jg.limit(make_net(["conv", "conv"], 1), gaussian_model(1), identity, resolution=-3)
     before = lim(X), lim.error(X)
-    monkeypatch.setattr("jgnnlimit._limits.model_limit.solve", None)
+    monkeypatch.setattr("jgnnlimit._limits.model_solver.solve", None)
     assert (lim(X) == before[0]).all() and lim.error(X) == before[1]
     np.testing.assert_allclose(jax.jit(lambda x: lim(x))(X), before[0])
 

@@ -1,9 +1,9 @@
 """A user's own graph, in every form."""
 
-import contextlib
 import importlib.util
 
 import jax
+import jax.numpy as jnp
 import networkx as nx
 import numpy as np
 import pandas
@@ -56,7 +56,7 @@ def test_every_form_gives_the_same_graph():
 )
 def test_nothing_is_changed_silently(edges, option, choices):
     data = {"edge_index": np.array(edges)[:, :2].T.astype(int), "edge_weight": np.array(edges)[:, 2]}
-    with pytest.raises(ValueError, match=f'pass {option}="'):
+    with pytest.raises(ValueError, match=f', {option}="'):
         jg.as_graph(**data)
     for choice, expected in choices.items():
         np.testing.assert_allclose(matrix(**data, **{option: choice}).ravel(), expected)
@@ -67,15 +67,15 @@ PATH = np.array([[0, 0.1, 0, 0], [0.1, 0, 0.9, 0], [0, 0.9, 0, 0.2], [0, 0, 0.2,
 
 def test_weights_under_another_name():
     graph = nx.from_numpy_array(PATH, edge_attr="strength")
-    with pytest.warns(UserWarning, match="pass weight='strength'"):
-        np.testing.assert_array_equal(matrix(graph), PATH > 0)
+    with pytest.raises(ValueError, match="weight='strength'"):
+        jg.as_graph(graph)
     np.testing.assert_array_equal(matrix(graph, weight="strength"), PATH)
     for form in graph, nx.from_numpy_array(PATH), PATH:
         np.testing.assert_array_equal(matrix(form, weight=None), PATH > 0)
     with pytest.raises(ValueError, match="no edge has the attribute 'strenght'.*'strength'"):
         jg.as_graph(graph, weight="strenght")
     graph.add_edge(0, 3)
-    with pytest.warns(UserWarning, match="1 of the 4 edges have no 'strength'"):
+    with pytest.raises(ValueError, match="1 of the 4 edges have no 'strength'"):
         jg.as_graph(graph, weight="strength")
 
 
@@ -84,7 +84,7 @@ def test_pytorch_geometric_in_every_form():
     pyg, torch = pytest.importorskip("torch_geometric"), pytest.importorskip("torch")
     directed = np.triu(PATH)  # Entry [i, j] is an edge from i to j.
     data = pyg.utils.from_networkx(nx.from_numpy_array(directed, create_using=nx.DiGraph))
-    with pytest.warns(UserWarning, match="pass weight='weight'"):
+    with pytest.raises(ValueError, match="weight='weight'"):
         jg.as_graph(data, directed="keep")
     data.weight.requires_grad_()
     np.testing.assert_allclose(matrix(data, weight="weight", directed="keep"), directed.T, rtol=1e-6)
@@ -103,16 +103,17 @@ def test_a_table_is_aligned_by_its_labels(tmp_path):
             np.testing.assert_array_equal(matrix(form), PATH)
             assert jg.as_graph(form).nodes.tolist() == labels
     assert jg.as_graph(pandas.DataFrame(PATH, columns=list("abcd"))).nodes.tolist() == list("abcd")
-    with pytest.warns(UserWarning, match="labels do not match"):
-        np.testing.assert_array_equal(matrix(pandas.DataFrame(PATH, list("abcd"), list("abcx"))), PATH)
+    for header in "ABCD", "abcc":
+        with pytest.raises(ValueError, match="labels do not match, or repeat"):
+            jg.as_graph(pandas.DataFrame(PATH, list("abcd"), list(header)))
 
 
 @pytest.mark.parametrize("label", [int, str, lambda k: k + 1], ids=["numbers", "text", "from one"])
 def test_numbered_nodes_out_of_order(label):
     graph, order = nx.Graph(), [label(k) for k in range(40)]
     graph.add_weighted_edges_from((label(i), label(j), UPPER[i, j]) for i, j in np.argwhere(UPPER).tolist())
-    with pytest.warns(UserWarning, match="out of order"):
-        assert jg.as_graph(graph).nodes.tolist() == list(graph)
+    with pytest.raises(ValueError, match="out of order"):
+        jg.as_graph(graph)
     for nodes in "sorted", order, np.array(order):
         np.testing.assert_array_equal(matrix(graph, nodes=nodes), ADJACENCY)
     np.testing.assert_array_equal(matrix(graph, nodes=order[::-1]), ADJACENCY[::-1, ::-1])
@@ -123,7 +124,7 @@ def test_numbered_nodes_out_of_order(label):
 
 def test_raw_ids_are_noticed_and_can_be_relabelled():
     ids, index = np.array([35, 1033, 40, 90_000]), np.argwhere(PATH).T
-    with pytest.warns(UserWarning, match='only 4 nodes.* 90,001.*nodes="sorted"'):
+    with pytest.raises(ValueError, match='only 4 nodes.* 90,001.*nodes="sorted"'):
         jg.as_graph(edge_index=ids[index])
     assert jg.as_graph(edge_index=ids[index], size=90_001).size == 90_001
     assert jg.as_graph(edge_index=ids[index] * 10**12, nodes="sorted").nodes.tolist() == sorted(ids * 10**12)
@@ -131,6 +132,32 @@ def test_raw_ids_are_noticed_and_can_be_relabelled():
         np.testing.assert_array_equal(
             matrix(edge_index=labels[index], edge_weight=PATH[*index], nodes=labels), np.pad(PATH, (0, 1))
         )
+
+
+def test_ids_that_their_type_cannot_tell_apart_are_refused():
+    ids = np.array([[2**24, 2**24 + 1], [1, 2]])
+    assert jg.as_graph(edge_index=ids.astype(float), nodes="sorted", directed="keep").size == 4
+    with pytest.raises(ValueError, match="too large for float32"):
+        jg.as_graph(edge_index=ids.astype("float32"), nodes="sorted", directed="keep")
+
+
+def test_advice_names_the_function_that_takes_the_option():
+    for build in jg.SubgraphModel, jg.NeighborSampling:
+        with pytest.raises(ValueError, match=r'as_graph\(..., self_loops="keep"\)'):
+            build(np.ones((3, 3)))
+
+
+@pytest.mark.parametrize("library", ["jax", "torch"])
+def test_weights_in_bfloat16(library):
+    def short(values):
+        if library == "jax":
+            return jnp.asarray(values, "bfloat16")
+        return pytest.importorskip("torch").tensor(values).bfloat16()
+
+    weights = np.round(8 * PATH) / 8
+    index = np.argwhere(weights).T
+    np.testing.assert_array_equal(matrix(short(weights)), weights)
+    np.testing.assert_array_equal(matrix(edge_index=index, edge_weight=short(weights[*index])), weights)
 
 
 def test_labels_follow_their_nodes_and_stay_out_of_jit():
@@ -146,13 +173,14 @@ def test_the_direction_of_a_matrix_is_a_choice():
     own = nx.to_numpy_array(graph)
     np.testing.assert_array_equal(matrix(own, directed="keep", flow="row_to_column"), matrix(graph, directed="keep"))
     np.testing.assert_array_equal(matrix(own, directed="keep", flow="column_to_row"), own)
-    with pytest.warns(UserWarning, match="from column to row"):
-        np.testing.assert_array_equal(matrix(own, directed="keep"), own)
+    with pytest.raises(ValueError, match="flow="):
+        jg.as_graph(own, directed="keep")
+    np.testing.assert_array_equal(matrix(own, directed="symmetrize"), own + own.T)
 
 
 def test_all_problems_come_in_one_error():
     edges = {"edge_index": [[0, 0, 1, 2], [1, 1, 1, 0]], "edge_weight": [0.6, 0.6, 1, -1]}
-    causes = r"negative.*duplicates=.*self_loops=.*directed=.*\(1, if duplicates are summed\); pass large_weights="
+    causes = r"negative.*duplicates=.*self_loops=.*directed=.*\(1, if duplicates are summed\); .*large_weights="
     with pytest.raises(ValueError, match=causes):
         jg.as_graph(**edges)
 
@@ -186,9 +214,7 @@ def test_a_matrix_that_is_not_square_is_refused():
 
 def test_a_stored_zero_is_no_edge_in_a_matrix_and_a_neighbour_in_data():
     for form in sparse_matrices([0, 1, 1, 2], [1, 0, 2, 1], [0.0, 0.0, 0.5, 0.5], (3, 3)):
-        is_data = hasattr(form, "adj_t")
-        with contextlib.nullcontext() if is_data else pytest.warns(UserWarning, match=r"stores zeros \(2\)"):
-            assert len(jg.as_graph(form).senders) == (4 if is_data else 2)
+        assert len(jg.as_graph(form).senders) == (4 if hasattr(form, "adj_t") else 2)
     cleared = scipy.sparse.csr_array(PATH + np.eye(4))
     cleared.setdiag(0)
     np.testing.assert_array_equal(matrix(cleared, weight=None), PATH > 0)
@@ -243,11 +269,11 @@ def test_attributes_are_read_alike_beside_edge_index_and_adj_t(layout):
     pyg, torch = pytest.importorskip("torch_geometric"), pytest.importorskip("torch")
     convert = pyg.transforms.ToSparseTensor(layout=getattr(torch, layout)) if layout else identity
     weights = PATH * np.array([[1], [0.5], [0.3], [0.7]])  # Entry [i, j] is an edge from i to j.
-    with pytest.raises(ValueError, match='pass weight="edge_attr" or weight=None'):
+    with pytest.raises(ValueError, match="weight='edge_attr'.*None"):
         jg.as_graph(data := convert(pyg_data(edge_attr=weights[PATH > 0])))
     np.testing.assert_array_equal(matrix(data, weight="edge_attr", directed="keep"), weights.T)
     np.testing.assert_array_equal(matrix(data, weight=None), PATH > 0)
-    with pytest.warns(UserWarning, match="pass weight='strength'"):
+    with pytest.raises(ValueError, match="weight='strength'"):
         jg.as_graph(convert(pyg_data(strength=weights[PATH > 0])))
 
 
@@ -276,8 +302,8 @@ def test_positions_are_the_default_latents_and_follow_their_nodes():
     np.testing.assert_array_equal(jg.as_graph(data, nodes=order).latents, POINTS[order])
     np.testing.assert_array_equal(jg.as_graph(data, nodes=order, latents=2 * POINTS).latents, 2 * POINTS)
     np.testing.assert_array_equal(jg.as_graph(pyg_data(pos=POINTS[:, 0])).latents, POINTS[:, :1])
-    with pytest.warns(UserWarning, match="nodes' numbers, because pos must be finite"):
-        assert jg.as_graph(pyg_data(pos=np.nan * POINTS)).latents[:, 0].tolist() == [0, 1, 2, 3]
+    with pytest.raises(ValueError, match="pos must be finite.*latents="):
+        jg.as_graph(pyg_data(pos=np.nan * POINTS))
 
 
 @pytest.mark.usefixtures("quick_compilation")

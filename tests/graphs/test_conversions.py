@@ -35,8 +35,17 @@ def test_features_as_users_hold_them(form):
     ],
 )
 def test_timestamps_that_float32_blurs(build):
-    with pytest.warns(UserWarning, match="float64"):
+    with pytest.raises(ValueError, match="float64"):
         build(1.7e9 + 100 * np.random.default_rng(0).random((50, 1)))
+
+
+@pytest.mark.usefixtures("float32")
+def test_float32_may_not_merge_ids_but_may_round_a_constant():
+    graph, ids = jg.DenseGraph(np.ones((3, 3))), np.array([[0], [2**24], [2**24 + 1]])
+    with pytest.raises(ValueError, match="float64.*cast them to float32"):
+        jg.MaxConv(identity)(graph, ids)
+    np.testing.assert_array_equal(jg.MaxConv(identity)(graph, ids.astype("float32")), 2**24)
+    np.testing.assert_allclose(jg.MaxConv(identity)(graph, np.array([[0.3], [0.1 + 0.2], [0.3]])), 0.3, rtol=1e-7)
 
 
 @pytest.mark.slow
@@ -50,3 +59,11 @@ def test_a_sampled_graph_for_scipy_and_pyg(edges):
     listed = graph.to_edge_index()
     np.testing.assert_array_equal(listed.edge_index[::-1].T, np.argwhere(expected))
     np.testing.assert_allclose(listed.edge_weight, np.asarray(expected)[np.asarray(expected) != 0])
+
+
+@pytest.mark.parametrize(("edges", "count"), [(None, r"1e\+12"), (jg.Bernoulli(0.5), r"5e\+11")])
+def test_a_million_dense_nodes_are_not_exported(edges, count):
+    graph = jg.block_model(1.0, edges=edges).sample(KEY, 10**6)
+    for export in graph.to_scipy, graph.to_edge_index:
+        with pytest.raises(ValueError, match=f"about {count} edges"):
+            export()

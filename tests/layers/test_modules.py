@@ -11,6 +11,7 @@ from flax import nnx
 from support import FLAT, coarse, column, identity
 
 import jgnnlimit as jg
+from jgnnlimit._layers.functions import hides_weights
 
 KEY = jax.random.key(0)
 X = np.array([[0.3], [0.9]])
@@ -19,11 +20,24 @@ ONES = np.ones((2, 1))
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 
-def test_weights_are_found_however_they_are_reached():
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_hidden_weights_run_and_are_found_however_they_are_reached():
     for reach in lambda box: box["modules"][0], lambda box: jax.jit(lambda z: box["modules"][0](z)):
-        box = {"modules": [nnx.Linear(1, 1, rngs=nnx.Rngs(len(reach.__code__.co_names)))]}
-        with pytest.warns(UserWarning, match="hidden from training"):
-            jg.Conv(lambda z, reach=reach, box=box: reach(box)(z))(PAIR, ONES)
+        box = {"modules": [nnx.Linear(1, 1, use_bias=False, rngs=nnx.Rngs(0))]}
+        layer = jg.Conv(lambda z, reach=reach, box=box: reach(box)(z))
+        np.testing.assert_allclose(layer(PAIR, X), X[::-1] * box["modules"][0].kernel[...])
+        assert hides_weights(layer.psi)
+
+
+def test_an_overridden_call_is_refused_where_it_would_be_skipped():
+    def doubled(base):
+        return type("Doubled", (base,), {"__call__": lambda self, graph, z: 2 * base.__call__(self, graph, z)})
+
+    net, layer = doubled(jg.MPGNN)([jg.Conv(identity)]), doubled(jg.Conv)(identity)
+    np.testing.assert_allclose(net(PAIR, X), 2 * X[::-1])
+    for skips_it in lambda: coarse(net), lambda: coarse(layer), lambda: jg.MPGNN([layer]), lambda: jg.Update(layer):
+        with pytest.raises(TypeError, match="Doubled overrides __call__"):
+            skips_it()
 
 
 def test_an_equinox_module_is_a_trainable_psi():
@@ -55,8 +69,7 @@ def test_a_signal_in_training_mode_is_named():
 @pytest.mark.usefixtures("float32")
 def test_hidden_shared_and_random_modules():
     graph, linear = jg.DenseGraph(np.ones((2, 2))), nnx.Linear(1, 1, use_bias=False, rngs=nnx.Rngs(0))
-    with pytest.warns(UserWarning, match="closes over a flax module"):
-        hidden = jg.MPGNN([jg.Conv(lambda z: linear(z))])
+    hidden = jg.MPGNN([jg.Conv(lambda z: linear(z))])
     with pytest.raises(ValueError, match="hidden from training"):
         jg.train(hidden, lambda net, key: 0.0, None, jax.random.key(0), steps=1)
     (tied,) = jax.tree.leaves(jax.grad(lambda net: net(graph, column(1, 1))[0, 0])(jg.MPGNN([jg.Conv(linear)] * 2)))

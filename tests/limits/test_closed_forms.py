@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import integrate, special
+from scipy.special import erf
 from support import FOUR, gaussian_model, identity, make_net, numpy_net
 
 import jgnnlimit as jg
@@ -168,3 +169,10 @@ def test_readouts():
     outputs = lim.net(graph, graph.latents)
     np.testing.assert_allclose(jg.pooled_error(lim, graph), abs(outputs.mean() - mean), atol=1e-10)
     np.testing.assert_allclose(jg.pooled_error(lim, graph, readout="max"), abs(outputs.max() - lim.readout("max"))[0])
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("float32")
+def test_the_finest_resolution_on_a_line():
+    lim = jg.limit(jg.Conv(jnp.ones_like), gaussian_model(1), identity, resolution=3)
+    np.testing.assert_allclose(lim([0.3]), np.sqrt(np.pi) / 2 * (erf(0.3) + erf(0.7)), rtol=1e-5)

@@ -93,9 +93,9 @@ def test_a_fixed_number_of_neighbours_gives_the_pointwise_limit():
 
 @pytest.mark.slow
 def test_a_layer_that_magnifies_differences_is_no_pointwise_one():
+    direction = jg.PairConv(lambda own, other: jnp.sign(other - own), reduce="max")
     with pytest.warns(UserWarning, match="come no closer"):
-        direction = jg.PairConv(lambda own, other: jnp.sign(other - own), reduce="max")
-        jg.limit(direction, jg.point_cloud(jg.Uniform(1), neighbors=3), identity)
+        assert jg.limit(direction, jg.point_cloud(jg.Uniform(1), neighbors=3), identity).error([0.5]) == np.inf
 
 
 def test_clouds_without_a_limit_are_refused():
@@ -128,4 +128,13 @@ def test_a_share_is_refused_even_for_a_light_atom():
 def test_a_fixed_number_of_neighbors_never_settles_at_a_jump():
     layer, model = jg.PairConv(lambda a, b: b - a, reduce="max"), jg.point_cloud(jg.Uniform(2), neighbors=8)
     with pytest.warns(UserWarning, match="no closer"):
-        jg.limit(layer, model, lambda x: 1.0 * (x[:1] > 0.5), resolution=-3)
+        jg.limit(layer, model, lambda x: 1.0 * (x[:1] > 0.5), resolution=-3)([0.2, 0.2])
+
+
+@pytest.mark.usefixtures("float32")
+def test_pairs_at_exactly_the_radius_are_joined_in_the_cloud_and_in_the_limit():
+    lattice = np.stack(np.meshgrid(*[np.arange(6) * 0.1] * 2), -1).reshape(-1, 2)
+    model = jg.point_cloud(jg.Discrete(lattice), radius=0.3)
+    lim = jg.limit(jg.MaxConv(identity), model, identity)
+    np.testing.assert_allclose(lim(lattice), np.minimum(lattice + 0.3, 0.5), atol=1e-6)
+    assert jg.mae(lim, model.sample(KEY, 1000)) == 0

@@ -29,7 +29,7 @@ def test_random_set_ups_against_numpy(seed):
     for draw in range(3):
         found = hunt.trial(shape, rng, nodes=0 if draw else 60)
         assert found["error"] <= 3 * found["estimate"], (shape, found)
-        sharp = not found["warned"] and found["estimate"] <= 10 * max(found["error"], found["rounding"])
+        sharp = found["estimate"] <= 10 * max(found["error"], found["rounding"])
         assert sharp or not shape.smooth, (shape, found)
         assert found["paths"] < 1e-4, (shape, found)
 
@@ -95,7 +95,7 @@ def test_a_cluster_between_the_nodes_is_found():
         return jg.limit(jg.Conv(identity), model, identity, rule=jg.GaussLegendre(10))
 
     with pytest.warns(UserWarning, match="disagrees with a large sample"):
-        limit(0.46)  # No order from 7 to 10 has a node near it.
+        assert limit(0.46).error([0.5, 0.5]) == np.inf  # No order from 7 to 10 has a node near it.
     # The odd orders have one at 0.5, so there the estimate itself sees the cluster, whose mass is 0.048.
     with_cluster, without = 0.5, 0.5 * 0.9226**2  # W(x, y) y at the centre, and its mean over the square.
     assert limit(0.5).error(np.full((1, 2), 0.5)) > 0.048 * (with_cluster - without)

@@ -1,7 +1,5 @@
 """Derivatives of the limit and the MAE, and their behaviour under jit and vmap."""
 
-import warnings
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -69,7 +67,6 @@ def test_dense_weights_in_reverse_and_forward_mode(kind):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", FOUR)
-@pytest.mark.filterwarnings("ignore:a second derivative")  # Within so small a step, the grid's winners stay the same.
 def test_forward_mode_over_reverse_mode(kind):
     flat, rebuild = ravel_pytree(make_net([kind], 2))
     model, direction = gaussian_model(2), np.random.default_rng(4).normal(size=len(flat))
@@ -82,6 +79,10 @@ def test_forward_mode_over_reverse_mode(kind):
 
         return jax.jvp(jax.value_and_grad(mae), (flat,), (direction,))
 
+    if kind == "max":
+        with pytest.raises(ValueError, match="supremum"):
+            derivatives(flat)
+        return
     (_, gradient), (slope, curvature) = derivatives(flat)
     above, below = (derivatives(flat + step * direction)[0][1] for step in (1e-6, -1e-6))
     np.testing.assert_allclose(slope, gradient @ direction, rtol=1e-9)
@@ -125,17 +126,3 @@ def test_the_gradient_in_a_built_limit_is_the_true_one(kinds):
     above, below = (coarse(*rebuild(flat + step * direction))(x).sum() for step in (1e-7, -1e-7))
     slope = ravel_pytree((found.net, found.model, found.signal))[0] @ direction
     np.testing.assert_allclose(slope, (above - below) / 2e-7, rtol=1e-5)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("readout", [False, True])
-def test_a_second_derivative_of_a_supremum_warns_and_one_of_a_mean_is_right(readout):
-    def value(layer, a):
-        lim = jg.limit(layer(lambda z: z + a), gaussian_model(1), identity, resolution=-4)
-        return (lim.readout("mean") if readout else lim(np.array([0.1])))[0] ** 2
-
-    with warnings.catch_warnings(action="error"):
-        jax.eval_shape(jax.grad(Partial(value, jg.MaxConv)), 1.0)
-        np.testing.assert_allclose(jax.jit(jax.hessian(Partial(value, jg.NormalizedConv)))(1.0), 2)
-    with pytest.warns(UserWarning, match="holds its maximiser fixed"):
-        jax.eval_shape(jax.hessian(Partial(value, jg.MaxConv)), 1.0)

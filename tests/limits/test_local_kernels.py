@@ -65,7 +65,7 @@ def test_a_climb_is_not_trusted_on_a_message_with_flat_parts():
     with pytest.warns(UserWarning, match="too few"):
         jg.limit(
             jg.PairConv(lambda a, b: jax.nn.relu(b - a)[:1], reduce="max"), balls(0.02, 3), identity, resolution=-2
-        )
+        )(INSIDE[:, :3])
 
 
 def test_a_climb_crosses_the_seam_of_a_circle():

@@ -79,9 +79,10 @@ def test_what_the_sample_cannot_tell_has_an_infinite_error():
     def layer(neighbors):
         return jnp.hstack([neighbors.sum(identity), neighbors.view("everyone").sum(identity)])
 
+    law = law_of([layer])
     with pytest.warns(UserWarning, match="differs between graphs of 4096 and of 512"):
-        law = law_of([layer])
-    assert np.isfinite(law.expect(lambda x, z: z[0]).error) and len(law.notes) == 1
+        assert np.isnan(law.readout("mean")).tolist() == [False, True]
+    assert np.isfinite(law.expect(lambda x, z: z[0]).error)
     with pytest.warns(UserWarning, match="no limit"):
         assert np.isinf(law.expect(lambda x, z: z).error).tolist() == [False, True]
     with pytest.warns(UserWarning, match="a few nodes"):  # The mean is exp(3 (e² - 1)), from degrees near 22.
@@ -109,8 +110,9 @@ def test_a_study_of_a_pooled_degree(tmp_path):
 def test_limit_points_to_the_local_limit():
     with pytest.raises(ValueError, match="bounded.*local_limit"):
         jg.limit(jg.Conv(identity), ERDOS_RENYI, one)
-    with pytest.warns(UserWarning, match="bounded.*local_limit"):
-        jg.limit(jg.Conv(identity), jg.block_model(1.0, edges=jg.Bernoulli(lambda n: 1 / n)), jnp.ones_like)
+    for edges in jg.Bernoulli(lambda n: 3 / n), jg.Bernoulli(lambda n: n**-1.5, sparse=True):
+        with pytest.raises(ValueError, match="bounded.*local_limit.*mean_degree="):
+            jg.limit(jg.Conv(identity), jg.block_model(1.0, edges=edges), jnp.ones_like)
 
 
 def test_refusals_name_their_cause():
@@ -119,10 +121,14 @@ def test_refusals_name_their_cause():
             law_of([jg.Conv(identity)], model=ERDOS_RENYI.replace(edges=edges))
     with pytest.raises(ValueError, match=r"layers\[0\].*maximum over all nodes"):
         law_of([jg.View(jg.MaxConv(identity), "everyone")])
+    with pytest.raises(ValueError, match="does not take an Aggregation"):
+        law_of([jg.Aggregation(lambda own, others, weights, mask: mask @ others)])
     with pytest.raises(ValueError, match="up to 1.5, above 1.*at least 3 nodes"):
         ERDOS_RENYI.sample(KEY, 2)
     with pytest.raises(ValueError, match="above 1.*raise nodes"):
         law_of([jg.Conv(identity)], model=ERDOS_RENYI.replace(edges=jg.Bernoulli(mean_degree=600)))
+    with pytest.raises(ValueError, match=r"over 2\^28 edges"):
+        jg.local_limit(jg.Conv(identity), ERDOS_RENYI.replace(edges=jg.Bernoulli(mean_degree=2000)), identity, KEY)
     with pytest.raises(ValueError, match="either sparsity or mean_degree"):
         jg.Bernoulli(0.5, mean_degree=3)
     with pytest.raises(ValueError, match="mean_degree must be positive"):

@@ -10,6 +10,7 @@ from scipy.stats import norm
 from support import gaussian_model, graph_of, identity, make_net, numpy_net
 
 import jgnnlimit as jg
+from jgnnlimit._limits.points import Points
 
 KEY = jax.random.key(0)
 TABLE, MASSES = np.array([[0.8, 0.2], [0.2, 0.5]]), np.array([0.4, 0.6])
@@ -97,7 +98,7 @@ def test_a_maximum_over_noise_needs_a_bound():
     lim = jg.limit(jg.MaxConv(identity), model, added, resolution=-3)
     np.testing.assert_allclose(lim(np.array([[0.0], [1.0]]), np.zeros((2, 1))), [[2.4], [2.0]], atol=1e-9)
     with pytest.warns(UserWarning, match="no limit"):
-        lim.replace(model=model.replace(noise=jg.Normal(1)))
+        assert lim.replace(model=model.replace(noise=jg.Normal(1))).error(BLOCKS) == np.inf
 
 
 @pytest.mark.slow
@@ -120,7 +121,7 @@ def test_the_error_covers_a_jump_in_the_noise():
     model = jg.block_model(1.0, noise=jg.Normal(1))
     lim = jg.limit(jg.Conv(identity), model, lambda x, noise: 1.0 * (noise > thresholds))
     values = lim(BLOCKS[:1])[0]
-    spread = np.max([np.abs(other(BLOCKS[:1])[0] - values) for other in lim.replicates()], 0)
+    spread = np.max([np.abs(other[0] - values) for other in lim.solver.replicated(Points(BLOCKS[:1]))], 0)
     assert (np.abs(values - norm.sf(thresholds)) <= 3 * spread).all()
 
 

@@ -4,9 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import gram, identity
+from support import gram, identity, make_net
 
 import jgnnlimit as jg
+from jgnnlimit._core.extended_range import in_extended_range
+from jgnnlimit._graphs.on_graph import outputs_from_latents
+from jgnnlimit._layers.forward import trace_for_nodes
+from jgnnlimit._pytree import Function
 
 X, MASSES = np.array([[0.1], [0.5], [1.2]]), np.array([0.2, 0.5, 0.3])
 W = gram(X, X)
@@ -79,7 +83,7 @@ def test_under_jit_the_error_shows_that_a_sum_has_no_limit():
         return lim(X), lim.error(X)
 
     values, error = jax.jit(answer)(1.0)
-    assert error > np.abs(values).max()
+    assert error == np.inf and np.isnan(values).all()
 
 
 @pytest.mark.slow
@@ -115,15 +119,52 @@ def test_sums_that_never_settle_are_refused(formula):
         jg.limit(Formula(), model, lambda x: x)
 
 
+TABLE, FEATURES = np.array([[0.8, 0.2], [0.2, 0.5]]), np.array([[1.0, -2.0], [2.0, 3.0]])
+BY_SUM = {
+    "plain": jg.SumConv(identity),
+    "with a self term and a bias": jg.Update(jg.SumConv(identity), own=lambda z: 3 * z + 1),
+    "of pairs": lambda neighbors: neighbors.pair_sum(lambda own, other, weight: weight * other),
+}
+
+
+@pytest.mark.usefixtures("float32")
+@pytest.mark.parametrize(
+    ("kind", "depth", "size"),
+    [("plain", 3, 1e-6), ("plain", 12, 1e6), ("with a self term and a bias", 5, 1.0), ("of pairs", 4, 100.0)],
+)
+def test_deep_sums_stay_in_range_with_their_gradient(kind, depth, size):
+    net = jg.MPGNN([BY_SUM[kind]] * depth + [jg.Join([-1], combine=lambda z: z / jnp.linalg.norm(z))])
+
+    def first_channel(shift):
+        signal = jax.tree_util.Partial(lambda shift, x: size * (jnp.asarray(FEATURES)[x[0].astype(int)] + shift), shift)
+        return jg.limit(net, jg.block_model(TABLE), signal)(np.zeros(1))[0]
+
+    def expected(shift):
+        z = (np.linalg.matrix_power(TABLE, depth) @ (FEATURES + shift))[0]
+        return z[0] / np.linalg.norm(z)
+
+    slope = (expected(0.5 + 1e-6) - expected(0.5 - 1e-6)) / 2e-6
+    np.testing.assert_allclose(jax.value_and_grad(first_channel)(0.5), [expected(0.5), slope], rtol=1e-4)
+
+
+@pytest.mark.usefixtures("float32")
+def test_a_bias_survives_where_a_relu_has_stopped_the_growth():
+    stopped = jg.Update(jg.SumConv(jnp.abs), activation=lambda z: jax.nn.relu(-z) + jnp.array([3.0, 4.0]))
+    head = jg.Join([-1], combine=lambda z: z / jnp.sqrt(jnp.sum(z**2) + 1e-5))
+    net = jg.MPGNN([jg.SumConv(identity)] * 3 + [stopped, head])
+    lim = jg.limit(net, jg.block_model(TABLE), lambda x: jnp.append(x, 1))
+    np.testing.assert_allclose(lim(np.zeros(1)), [0.6, 0.8], rtol=1e-5)
+
+
 @pytest.mark.slow
-def test_sums_that_overflow_before_they_cancel_need_double_precision():
-    unit = jg.Update(jg.SumConv(lambda z: z), activation=lambda z: z / jnp.linalg.norm(z))
-    net, table = jg.MPGNN([jg.SumConv(lambda z: z), unit]), np.array([[0.8, 0.2], [0.2, 0.5]])
+@pytest.mark.parametrize("kind", ["max", "normalized", "gat", "edge_max", "power", "sage", "pool"])
+def test_the_extended_range_changes_no_value_on_a_graph(kind):
+    def mixed(z):
+        return jnp.append(jnp.log1p(z[0] ** 2) + jax.nn.softplus(z[1]), jnp.abs(z).max() ** 1.5 * jnp.tanh(z.sum()))
 
-    def value():
-        return jg.limit(net, jg.block_model(table), lambda x: np.float32([1, 2]) + x)(np.zeros(1))
-
-    expected = (table @ table @ [[1, 2], [2, 3]])[0]
-    np.testing.assert_allclose(value(), expected / np.linalg.norm(expected), rtol=1e-6)
-    with jax.enable_x64(False), pytest.raises(ValueError, match="overflow float32"):
-        value()
+    net = jg.MPGNN([jg.SumConv(lambda z: jnp.append(z, -z)), *make_net([kind], 2).layers, jg.SumConv(mixed)])
+    model = MODELS["weighted"]
+    graph, shapes = model.sample(jax.random.key(0), 9), model.node_shapes()
+    program = trace_for_nodes(net, Function(identity), shapes, float, None)
+    found = outputs_from_latents(in_extended_range(program, shapes), graph)
+    np.testing.assert_allclose(found, net(graph, graph.latents), rtol=1e-10)

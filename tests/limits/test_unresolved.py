@@ -24,8 +24,9 @@ def noisy_blocks(noise):
 
 
 def unresolved(says, net, model, signal, *at, **options):
+    lim = jg.limit(net, model, signal, **options)
     with pytest.warns(UserWarning, match=says):
-        lim = jg.limit(net, model, signal, **options)
+        lim(*at)
     with pytest.warns(UserWarning, match=says):
         assert lim.error(*at) == np.inf
     return lim
@@ -42,12 +43,11 @@ def test_a_neighborhood_that_holds_no_point_of_the_rule(kernel):
 
 @pytest.mark.slow
 def test_a_study_a_readout_and_the_prediction_pass_it_on():
+    model = jg.RandomGraphModel(jg.RadiusKernel(0.01), jg.Uniform(3))
+    lim = jg.limit(jg.NormalizedConv(identity), model, identity, rule=jg.Sobol(1024))
     with pytest.warns(UserWarning, match="too few"):
-        model = jg.RandomGraphModel(jg.RadiusKernel(0.01), jg.Uniform(3))
-        lim = jg.limit(jg.NormalizedConv(identity), model, identity, rule=jg.Sobol(1024))
-    with pytest.warns(UserWarning, match="too few"):
-        lim.readout("mean")
-    with pytest.warns(UserWarning, match="in doubt.*too few"):
+        assert np.isnan(lim.readout("mean")).all()
+    with pytest.raises(ValueError, match="in doubt.*too few"):
         jg.theory.predict_mae(lim, KEY, 100, draws=2, rule=jg.Sobol(64))
     with warnings.catch_warnings(action="ignore"):
         study = jg.convergence_study(lim, KEY, sizes=[32, 64], repeats=2, refinements=0)
@@ -75,10 +75,9 @@ def test_a_softmax_over_normal_noise_gives_its_sharpness_or_is_unresolved(sharpn
 @pytest.mark.slow
 def test_attention_far_out_on_a_normal_is_exact_until_it_reaches_the_last_nodes():
     model = jg.RandomGraphModel(jg.GaussianKernel(), jg.Normal(1, scale=2.0))
+    lim, x = jg.limit(jg.Attention(identity, logits=lambda u, v, w: u @ v), model, identity), np.array([[2.5], [3.0]])
     with warnings.catch_warnings(action="ignore"):  # A few typical points lie too far out.
-        lim = jg.limit(jg.Attention(identity, logits=lambda u, v, w: u @ v), model, identity)
-    x = np.array([[2.5], [3.0]])
-    np.testing.assert_allclose(lim(x), 4 * x, rtol=1e-4)
+        np.testing.assert_allclose(lim(x), 4 * x, rtol=1e-4)
     assert lim.error(x) < 0.01
     with pytest.warns(UserWarning, match="unresolved"):
         assert lim.error(np.array([[9.0]])) == np.inf
@@ -89,7 +88,7 @@ def test_attention_far_out_on_a_normal_is_exact_until_it_reaches_the_last_nodes(
 def test_a_supremum_that_is_reached_at_infinity_is_not_said_to_be_missing(psi):
     model = noisy_blocks(jg.Normal(1, scale=3.0))
     lim = unresolved("only further out", jg.MaxConv(psi), model, own_noise, ORIGIN, resolution=-3)
-    assert "has no limit" not in lim.notes[0]
+    assert "has no limit" not in lim.solver.notes[0]
 
 
 @pytest.mark.slow
@@ -126,4 +125,10 @@ def test_a_gauss_rule_of_low_order_is_not_extrapolated():
 def test_a_limit_that_has_warned_enters_jit():
     lim = unresolved("tail", jg.Conv(identity), gaussian_model(1), lambda x: x**-0.7, ORIGIN, resolution=-2)
     graph = lim.model.sample(KEY, 50)
-    np.testing.assert_allclose(jax.jit(jg.mae)(lim, graph), jg.mae(lim, graph), rtol=1e-4)
+    with pytest.warns(UserWarning, match="tail"):
+        np.testing.assert_allclose(jax.jit(jg.mae)(lim, graph), jg.mae(lim, graph), rtol=1e-4)
+
+
+def test_an_aggregation_that_hears_few_of_its_sample():
+    median = jg.Aggregation(lambda own, others, w, mask: jnp.nanmedian(jnp.where(mask[:, None], others, jnp.nan), 0))
+    unresolved("too few", median, jg.block_model(1e-4, edges=jg.Bernoulli()), identity, ORIGIN)

@@ -94,9 +94,76 @@ def test_a_draw_is_the_same_under_jit_and_vmap():
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("float32")
-def test_a_probability_far_below_the_resolution_of_float32_gives_no_edge():
-    graph = jg.block_model([[1e-3, 1e-12], [1e-12, 1e-3]], edges=jg.Bernoulli()).sample(KEY, 20_000)
-    np.testing.assert_array_equal(jg.MaxConv(identity)(graph, graph.latents), graph.latents)
+@pytest.mark.parametrize("within", [1e-3, 1e-2], ids=["listed", "on tiles"])
+def test_a_probability_far_below_the_resolution_of_float32_gives_no_edge(within):
+    graph = jg.block_model([[within, 1e-12], [1e-12, within]], edges=jg.Bernoulli()).sample(KEY, 20_000)
+    blocks = np.eye(2)[np.asarray(graph.latents[:, 0], int)]
+    assert not (jg.SumConv(identity)(graph, blocks) * (1 - blocks)).any()
+
+
+@pytest.mark.parametrize(
+    ("table", "edges"),
+    [
+        (1.0, jg.Bernoulli(3e-5)),
+        (1.0, jg.Bernoulli(np.array(3e-5))),
+        (0.5, jg.Bernoulli(lambda n: 60 / jnp.float32(n))),
+        (1.0, jg.Bernoulli(mean_degree=30)),
+        (3e-5, jg.Bernoulli()),
+    ],
+)
+def test_a_large_graph_with_few_edges_is_a_list_of_them(table, edges):
+    model = jg.block_model(table, edges=edges)
+    assert 3e7 < len(jax.eval_shape(lambda key: model.sample(key, 10**6), KEY).senders) < 3.3e7
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("float32")
+def test_a_list_that_was_not_asked_for_serves_all_that_tiles_do():
+    model, n = jg.block_model([[4e-3, 1e-3], [1e-3, 2e-3]], edges=jg.Bernoulli(0.5)), 8200
+    key = jax.random.fold_in(jax.random.fold_in(KEY, n), 0)
+    graph, lim = model.sample(key, n), jg.limit(jg.Conv(identity), model, identity)
+    matrix, z = graph.to_scipy(), np.asarray(graph.latents)
+    assert len(graph.senders) < 30 * n
+    total = jg.Aggregation(lambda own, others, weights, mask: (mask * weights) @ others)
+    np.testing.assert_array_equal(total(graph.shard(), z), matrix @ z)
+    np.testing.assert_array_equal(jg.View(total, "loops")(graph, z), matrix @ z + z)
+    np.testing.assert_array_equal(jax.vmap(lambda key: model.sample(key, n).senders)(key[None])[0], graph.senders)
+    study = jg.convergence_study(lim, KEY, sizes=[n], repeats=1)
+    assert study.mean_degrees[0] == pytest.approx(matrix.nnz / n)
+    assert study.mae[0, 0] == pytest.approx(float(jg.mae(lim, graph)))
+
+
+def test_a_traced_sparsity_draws_its_edges_or_gives_nan():
+    @jax.jit
+    def degree(sparsity):
+        graph = jg.block_model(0.5, edges=jg.Bernoulli(sparsity)).sample(KEY, 300)
+        return jg.SumConv(jnp.ones_like)(graph, graph.latents).mean()
+
+    assert degree(0.2) == pytest.approx(29.9, rel=0.05) and np.isnan(degree(3.0))
+
+
+def test_graph_and_limit_clip_a_kernel_alike_where_no_check_sees_it():
+    points = jg.Discrete([[0.5], [3.0]])
+
+    @jax.jit
+    def means(factor):
+        model = jg.RandomGraphModel(lambda x, y: factor * x @ y, points, edges=jg.Bernoulli(0.3))
+        graph = model.sample(KEY, 2000)
+        on_graph = jg.Conv(identity)(graph, graph.latents).mean()
+        return on_graph, jg.limit(jg.Conv(identity), model, identity).readout("mean")[0]
+
+    on_graph, in_the_limit = map(float, means(1.0))
+    assert in_the_limit == pytest.approx((2.5 + 1.75) / 2)  # W is 1/4 between the small points, and else 1.
+    assert on_graph == pytest.approx(in_the_limit, abs=0.05)
+
+
+def test_a_graph_rebuilt_from_its_matrix_has_the_sparsity_of_the_model():
+    layer, model = jg.View(jg.Conv(jnp.ones_like), "all_pairs"), jg.block_model(0.5, edges=jg.Bernoulli(0.3))
+    lim, graph = jg.limit(layer, model, identity), model.sample(KEY, 50)
+    matrix = graph.to_scipy().toarray()
+    for rebuilt in jg.as_graph(matrix, latents=graph.latents), jg.DenseGraph(matrix, latents=graph.latents):
+        assert jg.mae(lim, rebuilt) == pytest.approx(np.abs(matrix.sum(1) / 49 / 0.3 - 0.5).max())
+    assert jg.mae(lim, jg.block_model(0.5).sample(KEY, 50).to_dense()) < 1e-12  # Its weights are W itself.
 
 
 def test_certain_and_impossible_edges():

@@ -72,3 +72,9 @@ def test_bad_fanouts_and_outputs_are_refused():
     with pytest.raises(ValueError, match="one channel"):
         jg.agreement(lim, MODEL.sample(KEY, 2))
     assert np.isnan(jg.agreement(jg.limit(jg.Conv(lambda z: jnp.log(-z)), MODEL, FEATURES), MODEL.sample(KEY, 2)))
+
+
+def test_a_fanout_of_minus_one_keeps_all_neighbors():
+    model = jg.NeighborSampling(1 - np.eye(5))
+    assert model.sample(KEY, -1).to_scipy().nnz == 20
+    assert [layer.to_scipy().nnz for layer in model.sample(KEY, [2, -1]).layers] == [10, 20]

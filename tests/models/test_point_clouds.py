@@ -70,3 +70,31 @@ def test_too_many_edges_give_nan_under_jit_and_more_room_outside():
 def test_bad_choices_are_refused(choice, message):
     with pytest.raises(ValueError, match=message):
         jg.point_cloud(jg.Uniform(2), **choice).sample(KEY, 10**6)
+
+
+@pytest.mark.parametrize("cap", [1, 8, 500])
+def test_a_cap_keeps_the_first_points_of_each_ball(cap):
+    graph = jg.point_cloud(jg.Uniform(2), radius=0.2, max_neighbors=cap).sample(KEY, N)
+    within = distances(graph) <= 0.2
+    np.testing.assert_array_equal(adjacency(graph), within & (within.cumsum(1) <= cap))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The mean degree")
+def test_a_study_shows_the_cost_of_a_cap_and_no_size_is_advised(tmp_path):
+    def limit(cap):
+        return jg.limit(jg.Conv(lambda z: z), jg.point_cloud(jg.Uniform(1), radius=2, max_neighbors=cap), lambda x: x)
+
+    # Nearly all nodes hear the same 4 uniform points, whose mean has the variance 1 / 48 at every size.
+    study = jg.convergence_study(limit(4), KEY, sizes=[200], repeats=200)
+    assert (study.rms**2).mean() == pytest.approx(1 / 48, rel=0.3)
+    for method in "prediction", "simulation":
+        with pytest.raises(ValueError, match="max_neighbors="):
+            jg.theory.required_size(limit(4), 0.1, method=method)
+    with pytest.raises(ValueError, match="max_neighbors="):
+        jg.theory.predict_mae(limit(4), KEY, 100)
+    with pytest.raises(ValueError, match="does not go with share="):
+        jg.point_cloud(jg.Uniform(1), share=0.5, max_neighbors=4)
+    jg.convergence_study(limit(4), KEY, sizes=[3], repeats=1, path=tmp_path)
+    with pytest.raises(ValueError, match="model's arrays differ"):
+        jg.convergence_study(limit(5), KEY, sizes=[3], repeats=1, path=tmp_path)

@@ -31,7 +31,7 @@ def test_a_subclass_with_another_formula_loses_its_parents_shortcuts():
         coarse(jg.MaxConv(jnp.negative), model, jnp.ones_like)(X), -np.exp(-2 * np.array([[0.49], [0.81]]))
     )
     assert (
-        coarse(jg.Conv(identity), model.replace(kernel=Renamed())).methods["mean"].rule.order == 8
+        coarse(jg.Conv(identity), model.replace(kernel=Renamed())).solver.methods.mean.rule.order == 8
     )  # That of the Gaussian.
 
 

@@ -1,14 +1,16 @@
 """Random induced subgraphs of one graph."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import networkx as nx
 import numpy as np
 import pytest
+import scipy.stats
 from support import graph_of, identity, make_net, numpy_net
 
 import jgnnlimit as jg
-from jgnnlimit._models import selection
 
 RNG = np.random.default_rng(0)
 UPPER = np.triu(RNG.random((40, 40)) * (RNG.random((40, 40)) < 0.3), 1)
@@ -35,27 +37,12 @@ def test_a_study_compares_induced_subgraphs_with_the_whole():
         model.sample(key, 41)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("total", "count"), [(5000, 2), (70_000, 1000)])
-def test_chosen_nodes_start_jaxs_permutation(total, count):
-    keys = jax.random.split(jax.random.key(total), 4)
-    chosen = jax.jit(jax.vmap(lambda key: selection.choose(key, total, count)))(keys)
-    np.testing.assert_array_equal(chosen, [jax.random.permutation(key, total)[:count] for key in keys])
-
-
-@pytest.mark.slow
-def test_selection_survives_ties_and_words_that_are_not_uniform():
-    ranks, uniform = np.array([4999, 0, 77, 78, 2500], "int32"), RNG.integers(2**32, size=5000, dtype="uint32")
-    select = jax.jit(lambda words: (selection.at_ranks(words, ranks), selection.smallest(words, 9)))
-    for words in (
-        uniform,
-        uniform >> 20 << 20,
-        uniform >> 12,
-        uniform | 2**31,
-        np.append(uniform[3:], uniform[:3] | 2**32 - 1),
-    ):
-        order = np.argsort(words, kind="stable")
-        np.testing.assert_array_equal(np.concatenate(select(words)), np.append(order[ranks], order[:9]))
+def test_every_ordered_choice_of_nodes_is_equally_likely():
+    model = jg.SubgraphModel(1 - np.eye(5))
+    nodes = jax.vmap(lambda key: model.sample(key, 3).latents[:, 0])(jax.random.split(KEY, 12_000))
+    choices, counts = np.unique(nodes, axis=0, return_counts=True)
+    assert choices.tolist() == [list(choice) for choice in itertools.permutations(range(5), 3)]
+    assert scipy.stats.chisquare(counts).pvalue > 1e-3
 
 
 @pytest.mark.slow
@@ -67,7 +54,8 @@ def test_small_subgraphs_keep_every_edge_of_hubs():
     weights.data = RNG.random(weights.nnz)
     model = jg.SubgraphModel(jg.as_graph(weights, directed="keep", flow="column_to_row"))
     for key in jax.random.split(jax.random.key(0), 20):
-        graph, nodes = model.sample(key, 150), np.asarray(jax.random.permutation(key, 5100)[:150])
+        graph = model.sample(key, 150)
+        nodes = np.asarray(graph.latents[:, 0])
         np.testing.assert_array_equal(graph.to_dense().weights, weights[nodes][:, nodes].toarray())
     assert len(graph.senders) < weights.nnz / 2
     part = jg.SubgraphModel(graph).sample(key, 100)  # Its edges are unsorted, and padded.

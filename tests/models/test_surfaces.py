@@ -40,3 +40,20 @@ def test_samples_are_uniform_by_area_and_skip_faces_without_one(through_the_squa
 def test_a_bad_mesh_is_refused(vertices, faces, message):
     with pytest.raises(ValueError, match=message):
         jg.Surface(vertices, faces)
+
+
+@pytest.mark.usefixtures("float32")
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_mesh_at_map_coordinates_keeps_its_small_faces(dtype):
+    vertices = (np.array([[0, 0], [1, 0], [0, 1], [100, 0], [0, 100]]) + [400_000, 5_400_000]).astype(dtype)
+    surface = jg.Surface(vertices, [[0, 1, 2], [1, 3, 4]])
+    np.testing.assert_allclose(np.sort(surface.areas()), [0.5, 4950])
+    with pytest.raises(ValueError, match="rounded to 0.5.*subtract the mean"):
+        jg.RandomGraphModel(jg.GaussianKernel(2.0), surface)
+
+
+@pytest.mark.usefixtures("float32")
+def test_a_mesh_that_float32_distorts_is_refused():
+    # The two patches are so far apart that the rounding is small next to the whole mesh.
+    with pytest.raises(ValueError, match="float32.*subtract the mean"):
+        jg.Surface(np.vstack([VERTICES, 0.7 * VERTICES + 5_400_000]), np.vstack([FACES, FACES + 5]))

@@ -1,9 +1,8 @@
-"""from_pyg converts the call that the user makes, and says so if it has to guess."""
+"""from_pyg converts the call that the user makes, and asks which one if that is unclear."""
 
 import sys
 import threading
 import types
-import warnings
 
 import numpy as np
 import pytest
@@ -30,9 +29,7 @@ def module_of(forward, **parts):
 
 
 def assert_converts(module, expected, **options):
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "forward")
-        out = jg.from_pyg(module, **options)(GRAPH, X.numpy())
+    out = jg.from_pyg(module, **options)(GRAPH, X.numpy())
     np.testing.assert_allclose(out, np.broadcast_to(expected.detach(), out.shape), rtol=0, atol=1e-9)
 
 
@@ -41,12 +38,9 @@ def adj_t():
 
 
 @pytest.mark.parametrize("conv", [gnn.GCNConv, gnn.SAGEConv])
-def test_the_weights_of_adj_t_count_once_it_is_named(conv):
+def test_the_weights_of_adj_t_count(conv):
     module = module_of(lambda self, x, adj_t: self.conv(x, adj_t), conv=conv(2, 1))
-    with pytest.warns(UserWarning, match=r"adj_t.*weights.*inputs=\['x', 'adj_t'\]"):
-        guessed = jg.from_pyg(module)
-    np.testing.assert_allclose(guessed(GRAPH, X.numpy()), module(X, PATH).detach())
-    assert_converts(module, module(X, adj_t()), inputs=["x", "adj_t"])
+    assert_converts(module, module(X, adj_t()))
 
 
 def test_a_layer_forgets_the_sparse_matrix_that_it_has_cached():
@@ -71,25 +65,22 @@ def pools_if_given_batch(self, x, edge_index, batch=None):
 )
 def test_an_optional_argument_that_matters_is_named(forward, name, value):
     module = module_of(forward, conv=gnn.GCNConv(2, 1))
-    with pytest.warns(UserWarning, match=rf"inputs=\['x', 'edge_index', '{name}'\]"):
+    with pytest.raises(ValueError, match=rf"inputs=\['x', 'edge_index', '{name}'\]"):
         jg.from_pyg(module)
     assert_converts(module, module(X, PATH, value), inputs=["x", "edge_index", name])
 
 
 def test_leaving_out_the_weights_is_named_if_ones_differ_from_none():
     conv = gnn.GCNConv(2, 1, improved=True).double()  # Without weights, PyG ignores this option.
-    with pytest.warns(UserWarning, match="without it than with ones"):
-        guessed = jg.from_pyg(conv)
-    np.testing.assert_allclose(guessed(GRAPH, X.numpy()), conv(X, PATH, WEIGHTS).detach())
+    with pytest.raises(ValueError, match="whether it is passed edge_weight.*inputs="):
+        jg.from_pyg(conv)
+    assert_converts(conv, conv(X, PATH, WEIGHTS), inputs=["x", "edge_index", "edge_weight"])
     assert_converts(conv, conv(X, PATH), inputs=["x", "edge_index"])
 
 
-def test_a_first_argument_called_pos_stays_the_features_until_it_is_named():
+def test_a_first_argument_called_pos_gets_the_latent_points():
     module = module_of(lambda self, pos, edge_index: self.conv(pos, edge_index), conv=gnn.GCNConv(2, 1))
-    with pytest.warns(UserWarning, match="the features as pos"):
-        guessed = jg.from_pyg(module)
-    np.testing.assert_allclose(guessed(GRAPH, X.numpy()), module(X, PATH).detach())
-    assert_converts(module, module(X / 2, PATH), inputs=["pos", "edge_index"])
+    assert_converts(module, module(X / 2, PATH))
 
 
 def test_another_thread_runs_its_own_model_while_one_is_recorded():
@@ -125,6 +116,8 @@ def test_softmax_is_recognised_under_any_name():
         (lambda self, x: self.lin(x).no_such_method(), {}, "no_such_method(?!.*in_channels)"),
         (lambda self, x: x.no_such_method(), {}, "no_such_method(?!.*in_channels)"),
         (lambda self, x, edge_index, edge_attr=None: self.lin(edge_attr).sum() * x, {}, "needs edge_attr(?!.*in_ch)"),
+        (lambda self, x, edge_index, p=0, w=None: x if w is None else w.sum() * x, {}, "wraps this one and passes w"),
+        (lambda self, x, edge_index, e=None: x if e is None else self.lin(e).sum() * x, {}, "passed e;.*'edge_attr'"),
         (lambda self, x, edge_index, labels: x, {}, "the argument labels"),
         (lambda self, x, edge_index: x, {"inputs": ["x", "edge_index", "batch"]}, "forward takes x, edge_index"),
         (lambda self, x, edge_index: x, {"inputs": ["x", "edges"]}, "got 'edges'"),
@@ -141,6 +134,6 @@ def test_an_error_names_its_cause(forward, options, message):
 @pytest.mark.parametrize(
     "forward", [lambda self, x, adj_t: self.conv(x, adj_t), lambda self, pos, edge_index: self.conv(pos, edge_index)]
 )
-def test_the_guessed_call_can_be_named(forward):
+def test_the_first_two_parameters_take_any_input(forward):
     module = module_of(forward, conv=gnn.SAGEConv(2, 1))
     assert_converts(module, module(X, PATH), inputs=["x", "edge_index"])

@@ -34,6 +34,8 @@ def through_a_view(torch, x, _):
     ("forward", "message"),
     [
         (lambda torch, x, _: 2 * x if len(x) > 1000 else x, "number of nodes"),
+        (lambda torch, x, _: 2 * x if x.size(0) == 2708 else x, "number of nodes or edges with 2708"),
+        (lambda torch, x, _: 2 * x if x.shape != (2708, 2) else x, "number of nodes or edges with 2708"),
         (lambda torch, x, _: x * (torch.arange(len(x)) < 1000)[:, None], "differs between nodes"),
         (lambda torch, x, _: torch.cat([1e9 * x, x / len(x)], 1), "number of nodes"),
         (lambda torch, x, _: x.to(torch.float16).to(x), "cannot convert to"),

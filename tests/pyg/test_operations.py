@@ -49,6 +49,7 @@ def test_gradients_at_kinks_are_pytorchs():
         smooth_on_one_side = F.relu, F.relu6, F.elu, F.celu, F.selu, F.hardtanh, F.hardswish, torch.abs
         parts = [f(x) for f in (*smooth_on_one_side, F.softsign, F.softshrink, prelu)]
         parts += [F.leaky_relu(x, 0.2), x.clamp(0, 1), x.clamp_min(0), x.clamp_max(1), torch.maximum(x, 0 * x)]
+        parts += [torch.fmax(x, x.flip(1)), torch.fmin(x, x.flip(1)), torch.copysign(x, x - 2), x.atan2(x.flip(1))]
         rows = x.max(1)[0], x.min(1)[0], x.amax(1), x.norm(p=1, dim=1), x.norm(dim=1), x.std(1)
         return torch.cat([*parts, torch.stack(rows, 1)], 1)
 
@@ -67,6 +68,31 @@ def test_no_grad_inside_forward_stops_the_gradient():
     assert_equal_with_gradients(Net(forward, **parts))
 
 
+def test_no_grad_inside_one_of_pytorchs_operations_keeps_the_gradient():
+    """`cosine_similarity` clamps its norms in place, under `no_grad`."""
+    assert_equal_with_gradients(Net(lambda x, _, lin: torch.cosine_similarity(x, lin(x))[:, None], lin=nn.Linear(4, 4)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_gradient_that_the_record_misses_is_refused(dtype):
+    def forward(x, _, last):
+        if (h := x.tanh()).requires_grad:
+            h.register_hook(torch.neg)
+        return last(h)
+
+    module = Net(forward, last=nn.Linear(4, 2)).to(dtype)
+    nn.init.zeros_(module.parts.last.weight)  # At these weights, no gradient reaches the hook.
+    with pytest.raises(ValueError, match="gradient in the features differs from PyTorch's"):
+        jg.from_pyg(module)
+
+
+def test_weights_at_which_all_neighbours_tie_are_no_reason_to_refuse():
+    module = gnn.EdgeConv(nn.Linear(8, 2))
+    nn.init.zeros_(module.nn.weight)
+    found = jg.from_pyg(module)(jg.as_graph(edge_index=PATH), X)
+    np.testing.assert_allclose(found, module.nn.bias.detach().expand(3, 2))
+
+
 def test_frozen_parameters_are_not_trained():
     module = nn.Sequential(nn.Linear(4, 2).requires_grad_(False), nn.Linear(2, 2))
     with torch.no_grad():
@@ -78,9 +104,25 @@ class Reversal(torch.autograd.Function):
     forward, backward = staticmethod(lambda _, x: 2 * x), staticmethod(lambda _, gradient: -gradient)
 
 
-def test_a_custom_backward_is_named():
-    with pytest.warns(UserWarning, match="backward of Reversal"):
-        jg.from_pyg(Net(lambda x, _: Reversal.apply(x)), in_channels=4)
+class Step(torch.autograd.Function):
+    forward, backward = staticmethod(lambda _, x: (x > 0).double()), staticmethod(lambda _, gradient: gradient)
+
+
+@pytest.mark.parametrize("function", [Reversal, Step])
+def test_a_custom_backward_runs_forward_and_refuses_a_gradient(function):
+    net, graph = jg.from_pyg(Net(lambda x, _: function.apply(x)), in_channels=4), jg.as_graph(edge_index=PATH)
+    expected = function.apply(torch.tensor(X))
+    np.testing.assert_array_equal(net(graph, X), expected)
+    lim = jg.limit(net, jg.block_model([[1.0]]), lambda x: x + X[0])
+    np.testing.assert_array_equal(lim(np.zeros((1, 1))), expected[:1])
+    with pytest.raises(ValueError, match=f"backward of the autograd Function {function.__name__}"):
+        jax.grad(lambda x: net(graph, x).sum())(X)
+
+
+def test_an_embedding_that_scales_its_gradient_is_refused():
+    module = Net(lambda x, _, table: table((x[:, 0] > 0).long()), table=nn.Embedding(2, 4, scale_grad_by_freq=True))
+    with pytest.raises(ValueError, match="scale_grad_by_freq"):
+        jg.from_pyg(module)
 
 
 @pytest.mark.slow
@@ -141,5 +183,7 @@ def test_an_embedding_never_trains_its_padding_and_has_no_rows_past_its_end():
 
 def test_rms_norm_keeps_the_epsilon_of_the_modules_precision():
     module = Net(lambda x, _, norm: norm(x), norm=nn.RMSNorm(4))
-    found = jg.from_pyg(module, in_channels=4)(jg.as_graph(edge_index=PATH), 1e-4 * X)
+    net = jg.from_pyg(module, in_channels=4)
+    assert set(net.weights) == {"parts.norm.weight"}  # Saved files hold no other array.
+    found = net(jg.as_graph(edge_index=PATH), 1e-4 * X)
     np.testing.assert_allclose(found, module(torch.tensor(1e-4 * X).float(), PATH).detach(), rtol=1e-5)

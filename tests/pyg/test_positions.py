@@ -93,3 +93,13 @@ def test_a_graph_in_feature_space_is_refused_by_name():
     conv.__class__ = gnn.DynamicEdgeConv  # Its constructor needs pyg-lib.
     with pytest.raises(ValueError, match=r"0 \(DynamicEdgeConv\): it builds its own graph"):
         jg.from_pyg(nn.Sequential(conv))
+
+
+@pytest.mark.parametrize("search", [gnn.knn_graph, gnn.radius_graph])
+def test_a_forward_that_builds_its_own_graph_is_told_so(search):
+    class Net(OnlyPositions):
+        def forward(self, pos):
+            return self.conv(None, pos, search(pos, 2))
+
+    with pytest.raises(ValueError, match=f"{search.__name__} in Net.*builds its own graph"):
+        jg.from_pyg(Net())

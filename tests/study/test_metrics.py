@@ -36,25 +36,22 @@ def test_metrics_see_whole_graphs_and_extend_a_study_of_format_1(lim, tmp_path):
 
 
 def test_metrics_of_another_set_up_are_not_adopted(lim, tmp_path):
-    folder = shutil.copytree(DATA / "study-1-metrics", tmp_path / "study")
+    folder = shutil.copytree(DATA / "study-1-blocks", tmp_path / "study")
     for name, message in ("results.csv", "another set-up"), ("manifest.json", "metrics.csv but no manifest"):
         (folder / name).unlink()
         with pytest.raises(ValueError, match=message):
             jg.convergence_study(lim, KEY, sizes=[16], repeats=2, path=folder)
 
 
-def test_saved_metrics_open_and_are_checked(tmp_path):
+def test_saved_metrics_open_without_a_number_that_was_cut_short(tmp_path):
     folder = shutil.copytree(DATA / "study-1-metrics", tmp_path / "study")
     saved = jg.load_study(folder)
     assert saved.metrics["=nodes, all"].tolist() == [[16] * 2, [64] * 2] and (saved.mean_degrees > 1).all()
     text = (folder / "metrics.csv").read_text()
     pandas.read_csv(folder / "metrics.csv").to_csv(folder / "metrics.csv")
     np.testing.assert_allclose(jg.load_study(folder).metrics["again"], saved.metrics["again"], rtol=1e-12)
-    (folder / "metrics.csv").write_text(text[:-5])
+    (folder / "metrics.csv").write_text(text[:-15])
     assert np.isnan(jg.load_study(folder).metrics["again"]).sum() == 1
-    (folder / "metrics.csv").write_text(text.replace("16.0", "17.0"))
-    with pytest.raises(ValueError, match="line 2, was edited"):
-        jg.load_study(folder)
 
 
 def test_columns_added_to_metrics_stay_with_their_rows(lim, tmp_path):
@@ -66,7 +63,7 @@ def test_columns_added_to_metrics_stay_with_their_rows(lim, tmp_path):
     metrics = METRICS | {"zero": lambda lim, graph: -0.0}
     study = jg.convergence_study(lim, KEY, sizes=[16, 64], repeats=3, path=folder, metrics=metrics)
     after = pandas.read_csv(folder / "metrics.csv")
-    kept = after.dropna().sort_values("Unnamed: 5", ignore_index=True)
+    kept = after.dropna().sort_values("Unnamed: 0", ignore_index=True)
     pandas.testing.assert_frame_equal(kept[before.columns], before)
     assert len(after) == 18
     (folder / "metrics.csv").write_text((folder / "metrics.csv").read_text().replace("-0.0", "0"))
@@ -97,12 +94,11 @@ def test_metrics_survive_other_programs(tmp_path, edit):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        (",", ";", "comma-separated columns .* starts with 'metric;n;"),
-        ("check", "check,value", "each once"),
-        ("0.19154071807861328", "0.1915", "line 3, was edited or rounded"),
-        ("again,64,1", ",64,1", "line 9, was edited"),
-        ("again,16,1", "again,inf,1", "line 5, was edited"),
-        ('"\'=nodes, all"', "again", "line 3, gives 'again' a second value for n = 16, repeat 0"),
+        (",", ";", "comma-separated header .* starts with 'metric;n;"),
+        ("check", "check,value", "'value' once"),
+        ("again,64,1", ",64,1", "line 9: the column 'metric' cannot hold ''"),
+        ("again,16,1", "again,inf,1", "line 5: the column 'n' cannot hold 'inf'"),
+        ('"\'=nodes, all"', "again", "line 3: an earlier line has other values for n = 16, repeat 0"),
     ],
 )
 def test_damaged_metrics_are_refused(tmp_path, old, new, cause):

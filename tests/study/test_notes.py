@@ -49,8 +49,8 @@ def test_a_sampler_that_depends_on_n_is_not_padded():
 
 
 @pytest.mark.slow
-def test_a_study_says_when_the_degree_stays_bounded():
-    model = jg.block_model([[0.9, 0.3], [0.3, 0.9]], edges=jg.Bernoulli(lambda n: 3 / n))
+def test_a_study_says_when_the_degree_stays_bounded_over_its_sizes():
+    model = jg.block_model([[0.9, 0.3], [0.3, 0.9]], edges=jg.Bernoulli(lambda n: max(3 / n, 1e-3)))
     with pytest.warns(UserWarning):
         study = jg.convergence_study(jg.limit(jg.Conv(identity), model, identity), KEY, sizes=[128, 512], repeats=5)
     for words in "does not fall", "does not outgrow ln n", "isolated at n = 128, 512":

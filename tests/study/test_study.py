@@ -1,6 +1,7 @@
 """The figures of a convergence study, and its notes on them."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -8,6 +9,7 @@ from matplotlib.figure import Figure
 from support import conv_limit, gaussian_model, graph_of, identity, make_net
 
 import jgnnlimit as jg
+from jgnnlimit._limits.points import Points
 from jgnnlimit._study.comparison import _LARGEST_WORK
 
 KEY = jax.random.key(3)
@@ -95,10 +97,10 @@ def test_a_coarse_limit_is_refined_or_reported():
 @pytest.mark.usefixtures("optimised", "float32")
 def test_one_max_layer_under_a_radius_kernel_is_refined():
     lim = jg.limit(jg.MaxConv(identity), jg.RandomGraphModel(jg.RadiusKernel(0.3), jg.Uniform(2)), identity)
-    finer, x = lim.refined(_LARGEST_WORK).refined(_LARGEST_WORK), lim.model.sample(KEY, 4096).latents
+    finer, x = lim.solver.refined(_LARGEST_WORK).refined(_LARGEST_WORK), lim.model.sample(KEY, 4096).latents
     truth = np.minimum(x + 0.3, 1)[:256]
     graph_error = np.abs(lim.net(jg.LatentGraph(lim.model.kernel, x), x)[:256] - truth).max()
-    assert np.abs(finer(x[:256]) - truth).max() < 0.1 * graph_error
+    assert np.abs(finer.outputs(Points(x[:256]))[0] - truth).max() < 0.1 * graph_error
 
 
 @pytest.mark.slow
@@ -137,3 +139,10 @@ def test_late_repeats_are_the_graphs_of_their_keys():
     study = jg.convergence_study(lim, KEY, sizes=[8], repeats=1003)
     for repeat in 999, 1000, 1002:
         np.testing.assert_allclose(study.mae[0, repeat], jg.mae(lim, graph_of(lim.model, KEY, 8, repeat)), rtol=1e-9)
+
+
+@pytest.mark.parametrize("unbounded", ["distribution", "noise"])
+def test_no_theorem_gives_a_slope_without_a_compact_support(unbounded):
+    model = gaussian_model(1).replace(**{unbounded: jg.Normal(1)})
+    lim = jg.limit(jg.Conv(jnp.tanh), model, lambda *node: sum(node), resolution=-2)
+    assert jg.convergence_study(lim, KEY, sizes=[16], repeats=1, refinements=0).theory_slope is None

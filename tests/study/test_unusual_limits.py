@@ -7,7 +7,7 @@ import pytest
 from support import identity
 
 import jgnnlimit as jg
-from jgnnlimit._limits.model_limit import ModelLimit
+from jgnnlimit._limits.model_solver import ModelSolver
 
 KEY = jax.random.key(0)
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("float32", "quick_compilation")]
@@ -17,24 +17,23 @@ def limit_with(sparsity):
     return jg.limit(jg.Conv(identity), jg.block_model(np.ones((2, 2)), edges=jg.Bernoulli(sparsity)), identity)
 
 
-@pytest.mark.filterwarnings("ignore:the mean degree is bounded")
 def test_a_sparsity_need_be_valid_only_at_the_sizes_asked_for(tmp_path):
-    lim = limit_with(lambda n: 300 / n)
+    lim = limit_with(lambda n: (300 / n) ** 0.5)
     first = jg.convergence_study(lim, KEY, sizes=[600], repeats=2, path=tmp_path)
     extended = jg.convergence_study(lim, KEY, sizes=[500, 600], repeats=2, path=tmp_path)
-    np.testing.assert_allclose(extended.mean_degrees, 300, rtol=0.01)
+    np.testing.assert_allclose(extended.mean_degrees, np.sqrt(300 * extended.sizes), rtol=0.01)
     assert (extended.mae[1] == first.mae[0]).all()
-    with pytest.raises(ValueError, match="another set-up .sparsity was"):
-        jg.convergence_study(limit_with(lambda n: 400 / n), KEY, sizes=[600], repeats=2, path=tmp_path)
+    with pytest.raises(ValueError, match="another set-up .the sparsities differ"):
+        jg.convergence_study(limit_with(lambda n: (400 / n) ** 0.5), KEY, sizes=[600], repeats=2, path=tmp_path)
     with pytest.raises(ValueError, match="sparsity must lie in"):
         jg.convergence_study(lim, KEY, sizes=[200], repeats=2)
-    listed = jg.convergence_study(limit_with(lambda n: {600: 0.5}[n]), KEY, sizes=[600], repeats=2)
+    listed = jg.convergence_study(limit_with(lambda n: {600: 0.5**0.5}[n]), KEY, sizes=[600], repeats=2)
     assert (listed.mae == first.mae).all()
 
 
 def test_an_infinite_limit_error_is_said_saved_and_drawn(tmp_path, monkeypatch):
     lim = limit_with(0.5)
-    monkeypatch.setattr(ModelLimit, "estimate", lambda *_: jnp.inf)
+    monkeypatch.setattr(ModelSolver, "_estimate", lambda *_: jnp.inf)
     for repeats in 2, 3:
         with pytest.warns(UserWarning, match="cannot tell its own error at n = 300, 600"):
             jg.convergence_study(lim, KEY, sizes=[300, 600], repeats=repeats, readout="mean", path=tmp_path)

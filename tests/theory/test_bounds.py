@@ -8,7 +8,7 @@ from support import gaussian_model, gram, identity, make_net, numpy_net
 
 import jgnnlimit as jg
 from jgnnlimit import theory
-from jgnnlimit.theory._bound.intervals import Interval, enclose
+from jgnnlimit._theory.bound.intervals import Interval, enclose
 
 KEY = jax.random.key(0)
 

@@ -34,7 +34,7 @@ def test_the_cheapest_fanouts_are_far_from_equal():
     firsts, seconds = np.array(list(itertools.product(range(1, DEGREE + 1), repeat=2))).T
     exact = 1 - (1 - firsts / DEGREE) ** seconds
     costs = firsts + seconds * (1 + firsts)
-    found = jg.required_fanout(net, all_hear_the_first_nodes(), marked(1), KEY, agreement=0.9)
+    found = jg.required_fanout(net, all_hear_the_first_nodes(), marked(1), KEY, agreement=0.9, loader="dgl")
     chosen = (firsts == found.fanouts[0]) & (seconds == found.fanouts[1])
     assert exact[chosen] >= 0.9 and costs[chosen] <= 1.25 * costs[exact >= 0.9].min()
     assert abs(found.agreement - exact[chosen]) < np.ptp(found.interval) < 0.02
@@ -78,3 +78,42 @@ def test_refusals_name_their_cause():
         jg.required_fanout(MEAN, graph, features[:, :1], KEY)
     with pytest.raises(ValueError, match="pools over the nodes"):
         jg.required_fanout(jg.MPGNN([MEAN, jg.View(jg.Conv(identity), "everyone")]), graph, features, KEY)
+    for options, cause in [
+        ({"loader": "PyG"}, "loader must be"),
+        ({"batch_size": 0}, "batch_size must be at least 1"),
+        ({"nodes": np.zeros(200, bool)}, "selects no node"),
+        ({"nodes": np.ones(199, bool)}, "mask of length 200"),
+        ({"nodes": [200]}, "from 0 to 199"),
+        ({"nodes": np.arange(200) % 2}, "convert it to booleans"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            jg.required_fanout(MEAN, graph, features, KEY, **options)
+
+
+def test_only_the_chosen_nodes_and_the_decision_count():
+    # Of the first 100 nodes, each keeps its sign if it hears the one marked node. The others hear nobody.
+    receivers, senders = np.nonzero(np.ones((100, 10)))
+    graph = jg.as_graph(edge_index=[senders, receivers], directed="keep", self_loops="keep", size=200)
+    options = {"agreement": 0.75, "nodes": np.arange(200) < 100, "decision": lambda z: z > 0}
+    found = jg.required_fanout(MEAN, graph, marked(1)[:, :1], KEY, **options)
+    assert found.fanouts == [8] and found.edges == 8 and found.agreement == pytest.approx(0.8, abs=0.01)
+    assert np.isnan(found.changed[100:]).all() and found.changed[:100].mean() == pytest.approx(1 - found.agreement)
+
+
+def test_no_fanout_mends_a_pooling_over_a_small_batch():
+    # Nodes form pairs with equal features, and are compared with the mean. Alone in its batch, a pair is that mean.
+    graph, features = np.kron(np.eye(10), 1 - np.eye(2)), np.repeat([-1.0, 1.0], 10)[:, None]
+    net = jg.MPGNN([lambda neighbors: neighbors.own - neighbors.view("everyone").mean(identity), MEAN])
+    options = {"agreement": 0.9, "loader": "pyg", "decision": lambda z: z > 0}
+    with pytest.raises(ValueError, match=r"no fan-out .* give 0\.[45]\d+ to 0\.[45]"):
+        jg.required_fanout(net, graph, features, KEY, batch_size=1, **options)
+    assert jg.required_fanout(net, graph, features, KEY, batch_size=20, **options).agreement == 1
+
+
+def test_the_degrees_of_senders_are_in_no_block():
+    graph, features = 1 - np.eye(3), np.eye(3)
+    counting = jg.MPGNN([lambda neighbors: neighbors.own / neighbors.sum(lambda z: jnp.ones(1)), MEAN])
+    for net in counting, jg.MPGNN([MEAN, jg.SymmetricConv(identity)]):
+        assert len(jg.required_fanout(net, graph, features, KEY, agreement=1, loader="pyg").num_neighbors) == 2
+        with pytest.raises(ValueError, match="neighbours' degrees"):
+            jg.required_fanout(net, graph, features, KEY, agreement=1)

@@ -2,22 +2,21 @@
 
 import copy
 import types
-import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import optimize, stats
+from scipy.spatial.distance import cdist
 from support import FLAT, identity
 
 import jgnnlimit as jg
 from jgnnlimit import theory
 from jgnnlimit._limits.points import Points
+from jgnnlimit._sizing import predicted, trials
 from jgnnlimit._study import cells
-from jgnnlimit.theory._predict.edge_noise import _mean_over_copies
-from jgnnlimit.theory._size_search import trials
-from jgnnlimit.theory._size_search.crossing import crossing, interval
+from jgnnlimit._theory.predict.edge_noise import _mean_over_copies
 
 KEY = jax.random.key(0)
 SIGNS = jg.Discrete(np.array([[-1], [1]], "float32"))
@@ -43,21 +42,16 @@ def test_edge_noise_of_a_mean_whose_channels_are_copies():
     for n in 10**4, 10**9:
         expected = [quantile_of_a_mean(n, 0.01, level) for level in (0.5, 0.95)]
         np.testing.assert_allclose(np.quantile(theory.predict_mae(lim, KEY, n), [0.5, 0.95]), expected, rtol=0.04)
-    n = theory.required_size(lim, quantile_of_a_mean(10**6, 0.01, 0.95))
-    assert n == pytest.approx(10**6, rel=0.1) and n.basis == "predicted"
-    with pytest.warns(UserWarning, match="only 10 neighbours.*simulation"):
+    n = theory.required_size(lim, quantile_of_a_mean(10**6, 0.01, 0.95), largest=4096, seconds=600)
+    assert n == pytest.approx(10**6, rel=0.1) and (n.basis, n.checked) == ("predicted", 4096)
+    with pytest.raises(ValueError, match="only 10 neighbours.*simulation"):
         theory.predict_mae(lim, KEY, 1000, draws=25)
-    with pytest.warns(UserWarning, match="holds only from"):
-        assert theory.required_size(lim, 5.0, draws=25) == pytest.approx(3000, rel=0.01)
-    with pytest.warns(UserWarning, match="local_limit"):
-        bounded = lim.replace(model=lim.model.replace(edges=jg.Bernoulli(lambda n: 40 / n)))
+    assert np.isnan(jax.jit(lambda key: theory.predict_mae(lim, key, 1000, draws=25))(KEY)).all()
+    barely = lim.replace(model=lim.model.replace(edges=jg.Bernoulli(lambda n: 40 * (n / 40) ** 0.01 / n)))
     with pytest.raises(ValueError, match="degrees grow too slowly"):
-        theory.required_size(bounded, 0.01, draws=25)
-    with pytest.warns(UserWarning, match="larger graphs may not"):
-        assert theory.required_size(bounded, 5.0, draws=25) == 40  # Below it, the sparsity exceeds 1.
-    slowly = lim.model.replace(edges=jg.Bernoulli(lambda n: 4 * np.log(float(n)) / n))
-    with pytest.warns(UserWarning, match="holds only from"), pytest.warns(UserWarning, match="larger graphs may not"):
-        theory.required_size(lim.replace(model=slowly), 5.0, draws=25)
+        theory.required_size(barely, 0.01, method="prediction", draws=25)
+    with pytest.raises(ValueError, match="does not outgrow ln n"):
+        theory.required_size(barely, 5.0, method="prediction", draws=25)
 
 
 @pytest.mark.slow
@@ -90,17 +84,15 @@ def test_query_points_are_not_averaged_with_the_last_members():
 def test_a_kink_at_the_limit_is_not_passed_off_as_normal():
     # The ReLU of a mean of d signs has the mean 1 / √(2π d), which no term of the expansion gives.
     lim = erdos_renyi([jg.Conv(identity), jg.Conv(jax.nn.relu)], 1e-3)
-    with pytest.warns(UserWarning, match="far from normal.*simulation"):
+    with pytest.raises(ValueError, match="far from normal.*simulation"):
         theory.predict_mae(lim, KEY, 10**9, draws=25)
-    with pytest.warns(UserWarning, match="far from normal.*simulation"):
-        theory.required_size(lim, 1 / np.sqrt(2 * np.pi * 10**6), draws=25)
 
 
 @pytest.mark.slow
 def test_a_squared_error_is_not_passed_off_as_normal():
     # The largest of 10^9 squares of normal numbers is near 38, and a normal law with their moments gives 10.
     lim = erdos_renyi([jg.Update(jg.Conv(identity), activation=jnp.square)], 1e-6)
-    with pytest.warns(UserWarning, match="far from normal.*simulation"):
+    with pytest.raises(ValueError, match="far from normal.*simulation"):
         theory.predict_mae(lim, KEY, 10**9, draws=25)
 
 
@@ -113,65 +105,70 @@ def test_noise_with_a_rare_value_under_a_join():
     assert theory.predict_mae(lim, KEY, 10**8).mean() == pytest.approx(deviation * np.sqrt(2 / np.pi), rel=0.08)
 
 
-def test_crossing_follows_a_power_law_and_its_interval_covers():
-    rng, covered, sharply = np.random.default_rng(0), 0, 0
-    truth = (stats.norm.ppf(0.975) / 0.05) ** 2
-    for _ in range(200):
-        errors = {n: np.abs(rng.normal(size=80)) / np.sqrt(n) for n in (256, 1024, 2048)}
-        low, high = interval(errors, 0.05, 0.05, 0)
-        covered += low <= truth <= high
-        sharply += low <= truth <= high < 4 * low
-    assert covered >= 183 and sharply >= 160
-    exact = {n: np.full(40, n**-0.25) for n in (16, 64, 256)}
-    assert crossing(exact, 0.1, 0.05).size == pytest.approx(10**4)
-    assert crossing({n: np.ones(40) for n in (16, 64)}, 0.1, 0.05).size == np.inf
+def test_the_search_seldom_returns_a_size_at_which_too_many_graphs_fail():
+    class HalfNormal(trials.Trials):
+        """Trials whose errors are |N(0, 1 / n)|, so that 1537 nodes are the fewest that suffice."""
+
+        def __init__(self, rng):
+            self.rng, self.errors, self.limit_error, self.target = rng, {}, 0, trials.Target(0.05, None, 0.05, None)
+
+        def draw(self, n, graphs):
+            known = self.errors.setdefault(n, [])
+            known += list(np.abs(self.rng.normal(size=max(graphs - len(known), 0))) / np.sqrt(n))
+
+        def can_afford(self, n):
+            return True
+
+    found = [predicted.simulated_size(HalfNormal(rng), range(2, 10**6)) for rng in np.random.default_rng(0).spawn(20)]
+    assert (2 * stats.norm.sf(0.05 * np.sqrt(found)) < 0.08).all() and max(found) < 1.5 * 1537
+    assert sum(n.interval[0] <= 1537 <= n.interval[1] for n in found) >= 16  # A true 95% does worse 1 time in 400.
 
 
 @pytest.mark.slow
-def test_the_interval_covers_where_few_graphs_show_the_tail():
-    # A true 95% misses more than 17 of 200 once in a hundred.
-    rng, misses = np.random.default_rng(0), 0
-    for _ in range(200):
-        low, high = interval(
-            {n: rng.gamma(2, size=40) / n for n in (512, 1024)}, stats.gamma(2).ppf(0.95) / 1000, 0.05, 0
-        )
-        misses += not low <= 1000 <= high
-    assert misses <= 17
-
-
-def test_the_interval_holds_all_that_the_graphs_leave_open():
-    exact = {n: np.full(40, 1 / n) for n in (256, 1024)}
-    assert crossing(exact, 1 / 100, 0.05).size == pytest.approx(100)
-    assert interval(exact, 1 / 500, 0.05, 0.5 / 500) == pytest.approx((333, 1000), abs=1)
-    assert interval(exact, 1 / 500, 0.05, 1 / 500)[1] == np.inf
-    # Where 5% of graphs fail, none of 40 does 13% of the time, and none of 80 under 2% of the time.
-    assert interval({256: np.ones(40), 512: np.zeros(40)}, 0.5, 0.05, 0)[1] > 512
-    assert interval({256: np.ones(40), 512: np.zeros(80)}, 0.5, 0.05, 0) == (256, 512)
-
-
-def test_a_size_with_few_graphs_borrows_no_tail_that_its_own_errors_contradict():
-    def failing(graphs):
-        return np.where(np.arange(20) < graphs, 1, 0.05)
-
-    # Where 5% of graphs fail, none of 20 does 36% of the time, 2 or more do 26%, and 4 or more under 2%.
-    assert interval({256: np.ones(40), 512: np.zeros(20)}, 0.5, 0.05, 0)[1] > 512
-    assert interval({256: np.ones(40), 512: np.zeros(80), 2048: np.zeros(20)}, 0.5, 0.05, 0) == (256, 512)
-    smooth = {256: np.full(80, 0.6), 512: np.full(80, 0.1)}
-    assert interval(smooth | {2048: failing(0)}, 0.5, 0.05, 0)[1] < 512
-    assert interval(smooth | {2048: failing(2)}, 0.5, 0.05, 0)[1] > 2048
-    assert crossing(smooth | {2048: failing(4)}, 0.5, 0.05).fails == 2048
-
-
-@pytest.mark.slow
-def test_simulation_measures_or_extrapolates_a_maximum():
+def test_a_maximum_is_measured_without_an_option():
     # The error is the gap from the second largest of n uniform numbers to 1, and n times it has a gamma law.
     lim, scale = jg.limit(jg.MaxConv(identity), FLAT, identity, resolution=-3), stats.gamma(2).ppf(0.95)
-    n = theory.required_size(lim, scale / 200, method="simulation", seconds=600)
+    n = theory.required_size(lim, scale / 200, seconds=600)
     assert 200 / 1.5 < n < 200 * 1.5 and n.basis == "measured" and n.interval[0] <= n <= n.interval[1]
     assert isinstance(n, int) and f"{n}" == str(int(n)) and copy.deepcopy(n).interval == n.interval
-    with pytest.warns(UserWarning, match="extrapolated from 160 graphs of 256 nodes"):
-        n = theory.required_size(lim, scale / 2000, method="simulation", seconds=600, largest=256)
-    assert 1000 < n < 4000 and n.basis == "extrapolated"
+    with pytest.raises(ValueError, match="no size up to n = 256 was shown to suffice.*256 is too small"):
+        theory.required_size(lim, scale / 2000, seconds=600, largest=256)
+
+
+@pytest.mark.slow
+def test_the_size_where_the_limit_sits_on_a_kink():
+    # The mean of n signs is nearly normal, and only its positive values pass the ReLU.
+    layer = jg.Update(jg.Conv(identity), activation=lambda z: jax.nn.relu(z) + 0.1 * z)
+    lim = jg.limit(layer, jg.block_model(np.ones((2, 2))), lambda x: 2 * x - 1)
+    n = theory.required_size(lim, 0.01, largest=1024, seconds=600)
+    assert n == pytest.approx((1.1 * stats.norm.ppf(0.95) / 0.01) ** 2, rel=0.25)
+
+
+@pytest.mark.slow
+def test_the_size_where_a_block_is_rare():
+    # A common node's mean is the number of rare ones over n - 1, and its limit is 0.001.
+    lim = jg.limit(jg.Conv(identity), jg.block_model(np.ones((2, 2)), [0.999, 0.001]), identity)
+    n = theory.required_size(lim, 0.005, seconds=600)
+    assert stats.binom(n, 0.001).sf(0.006 * (n - 1)) < 0.075 and n.basis == "measured"
+
+
+@pytest.mark.slow
+def test_a_prediction_that_graphs_contradict_is_not_returned(monkeypatch):
+    lim, predict = jg.limit(jg.Conv(identity), jg.block_model(np.ones((2, 2))), identity), predicted.predict
+
+    def halved(*arguments, **options):
+        prediction = predict(*arguments, **options)
+        return prediction._replace(errors=prediction.errors / 2)
+
+    monkeypatch.setattr(predicted, "predict", halved)
+    with pytest.raises(ValueError, match="no size up to n = 256.*256 is too small"):
+        theory.required_size(lim, 0.001, largest=256, seconds=600)
+
+
+def test_no_size_is_returned_when_time_runs_out_before_one_passes():
+    lim = jg.limit(jg.Join([0]), jg.block_model(np.ones((2, 2)), [0.45, 0.55]), lambda x: jnp.append(x, 0.4999))
+    with pytest.raises(ValueError, match="in the time given.*Raise seconds"):
+        theory.required_size(lim, agreement=1, readout="mean", seconds=1e-9)
 
 
 @pytest.mark.slow
@@ -191,9 +188,9 @@ def test_simulation_finds_where_the_error_of_subgraphs_vanishes():
 def test_refusals_name_their_cause():
     lim = erdos_renyi([jg.Conv(identity)])
     with pytest.raises(TypeError, match="takes the options.*not ..seconds"):
-        theory.required_size(lim, 0.1, seconds=5)
+        theory.required_size(lim, 0.1, method="prediction", seconds=5)
     with pytest.raises(ValueError, match="A maximum depends"):
-        theory.required_size(lim, 0.1, readout="max")
+        theory.required_size(lim, 0.1, method="prediction", readout="max")
     with pytest.raises(ValueError, match="seconds must be positive"):
         theory.required_size(lim, 0.1, method="simulation", seconds=0)
     for model, cause in (FLAT.replace(noise=SIGNS), "noise"), (FLAT.replace(distribution=jg.Normal(1)), "a Normal"):
@@ -202,10 +199,13 @@ def test_refusals_name_their_cause():
 
 
 @pytest.mark.slow
-def test_a_size_that_outlying_nodes_set_is_left_to_the_simulation():
-    model = jg.RandomGraphModel(jg.GaussianKernel(1.5), jg.Normal(1))
-    with pytest.warns(UserWarning, match="tail of P.*simulation"):
-        theory.required_size(jg.limit(jg.NormalizedConv(identity), model, identity), 0.1, draws=200)
+def test_the_size_where_outlying_nodes_set_the_error():
+    lim = jg.limit(jg.NormalizedConv(identity), jg.RandomGraphModel(jg.GaussianKernel(1.5), jg.Normal(2)), identity)
+    n, failures = theory.required_size(lim, 0.5, largest=1024, seconds=600), 0
+    for x in np.random.default_rng(99).normal(size=(400, n, 2)):
+        weights = np.exp(-cdist(x, x, "sqeuclidean") / 1.5**2) - np.eye(n)
+        failures += np.abs(weights @ x / weights.sum(1, keepdims=True) - x * 2 / (2 + 1.5**2)).max() > 0.5
+    assert 0.01 <= failures / 400 <= 0.08
 
 
 @pytest.mark.slow
@@ -219,7 +219,7 @@ def test_a_simulation_keeps_to_its_seconds_within_a_size(monkeypatch):
 
     monkeypatch.setattr(cells, "run_chunk", slowly)
     monkeypatch.setattr(trials, "time", types.SimpleNamespace(perf_counter=lambda: now[0]))
-    with warnings.catch_warnings(action="ignore"):
+    with pytest.raises(ValueError, match="in the time given"):
         theory.required_size(jg.limit(jg.MaxConv(identity), FLAT, identity, resolution=-3), 0.01, method="simulation")
     assert 50 < now[0] <= 70
 
@@ -228,22 +228,21 @@ def test_a_simulation_keeps_to_its_seconds_within_a_size(monkeypatch):
 def test_a_simulation_refines_the_limit_as_often_as_it_must():
     # The pooled error is that of a mean of n uniform numbers. The rule starts with an error far above epsilon.
     lim, epsilon = jg.limit(jg.Join([0]), FLAT, identity, rule=jg.MonteCarlo(16)), stats.norm.ppf(0.975) / np.sqrt(12e2)
-    with warnings.catch_warnings(action="error"):
-        n = theory.required_size(lim, epsilon, method="simulation", readout="mean", seconds=600)
+    n = theory.required_size(lim, epsilon, method="simulation", readout="mean", seconds=600)
     assert 100 / 1.5 < n < 150
 
 
 def test_a_limit_that_cannot_tell_its_error_gives_no_size(monkeypatch):
     lim = jg.limit(jg.Conv(identity), jg.block_model(np.ones((2, 2))), identity)
-    monkeypatch.setattr(type(lim), "estimate", lambda *_: np.inf)
-    monkeypatch.setattr(type(lim), "notes", ("Too few points.",))
-    for method in "prediction", "simulation":
+    monkeypatch.setattr(type(lim.solver), "_estimate", lambda *_: np.inf)
+    monkeypatch.setattr(type(lim.solver), "notes", ("Too few points.",))
+    for method in "auto", "prediction", "simulation":
         with pytest.raises(ValueError, match="cannot tell its own error.*Too few points"):
             theory.required_size(lim, 0.1, method=method)
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:the mean degree")
 def test_a_simulation_keeps_to_the_sizes_at_which_the_sparsity_is_valid():
-    lim = jg.limit(jg.Conv(identity), jg.block_model(np.ones((2, 2)), edges=jg.Bernoulli(lambda n: 300 / n)), identity)
+    model = jg.block_model(np.ones((2, 2)), edges=jg.Bernoulli(lambda n: (300 / n) ** 0.5))
+    lim = jg.limit(jg.Conv(identity), model, identity)
     assert theory.required_size(lim, 5.0, method="simulation", largest=600) == 300

@@ -67,8 +67,9 @@ def test_assumptions_of_a_mean_a_ratio_and_a_maximum():
 
 
 @pytest.mark.slow
-def test_prediction_of_a_plain_mean_is_half_normal():
-    draws = theory.predict_mae(jg.limit(jg.Conv(identity), FLAT, identity), KEY, 10**9, draws=2000)
+@pytest.mark.parametrize("readout", [None, "mean"])
+def test_prediction_of_a_plain_mean_is_half_normal(readout):
+    draws = theory.predict_mae(jg.limit(jg.Conv(identity), FLAT, identity), KEY, 10**9, draws=2000, readout=readout)
     assert stats.kstest(draws, stats.halfnorm(scale=(12e9) ** -0.5).cdf).statistic < 0.045  # Exceeded 1 time in 1000.
 
 
@@ -91,8 +92,8 @@ def test_prediction_is_differentiable():
 
 @pytest.mark.slow
 def test_required_size_from_the_prediction():
-    n = theory.required_size(jg.limit(jg.Conv(identity), FLAT, identity), 1e-4, draws=4000)
-    assert n == pytest.approx(1.96**2 / 12 / 1e-8, rel=0.1)
+    n = theory.required_size(jg.limit(jg.Conv(identity), FLAT, identity), 1e-4, draws=4000, largest=1024)
+    assert n == pytest.approx(1.96**2 / 12 / 1e-8, rel=0.1) and (n.basis, n.checked) == ("predicted", 1024)
 
 
 def test_prediction_refuses_a_maximum():
@@ -108,14 +109,19 @@ def test_prediction_resolves_a_narrow_density():
 
 
 @pytest.mark.slow
-def test_required_size_knows_where_the_central_limit_theorem_fails():
-    kink = jg.limit(
-        jg.MPGNN([jg.Conv(identity), jg.Conv(jax.nn.relu)]), jg.block_model(np.ones((2, 2))), lambda x: 2 * x - 1
-    )
-    with pytest.raises(ValueError, match="0 to first order"):
-        theory.required_size(kink, 0.01)
+def test_prediction_where_the_central_limit_theorem_fails():
+    # The mean of n signs is a centred binomial number, and ReLU makes half of its values 0.
+    net, model = jg.MPGNN([jg.Conv(identity), jg.Conv(jax.nn.relu)]), jg.block_model(np.ones((2, 2)))
+    errors = theory.predict_mae(jg.limit(net, model, lambda x: 2 * x - 1), KEY, 10**4, draws=4000)
+    assert np.quantile(errors, 0.95) == pytest.approx(stats.norm.ppf(0.95) / 100, rel=0.08)
+    # A graph that expects one rare node has exactly one, and so no error, with probability 1 / e.
+    rare = jg.limit(jg.Conv(identity), jg.block_model(np.ones((2, 2)), [0.999, 0.001]), identity)
+    assert np.mean(theory.predict_mae(rare, KEY, 1000, draws=4000) < 5e-4) == pytest.approx(1 / np.e, abs=0.03)
+
+
+def test_a_predicted_size_leaves_no_node_without_neighbours():
     rare = jg.limit(jg.Conv(identity), jg.block_model(np.eye(2), [0.99, 0.01]), identity)
-    assert 900 < theory.required_size(rare, 0.5) < 1100  # 0.01 n = ln(n / 0.05)
+    assert 900 < theory.required_size(rare, 0.5, method="prediction") < 1100  # 0.01 n = ln(n / 0.05)
 
 
 @pytest.mark.slow

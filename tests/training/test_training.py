@@ -1,5 +1,10 @@
 """Training, and weights on disk."""
 
+import errno
+import fcntl
+import subprocess
+import sys
+
 import flax.linen
 import jax
 import jax.numpy as jnp
@@ -12,6 +17,7 @@ from jax.tree_util import Partial
 from support import DATA, gaussian_model, identity, make_net
 
 import jgnnlimit as jg
+from jgnnlimit import _files
 from jgnnlimit._files import sole_writer
 
 KEY, MODEL = jax.random.key(0), gaussian_model(1, 0.3)
@@ -112,7 +118,7 @@ def test_loading_says_what_differs(tmp_path):
     for content, cause in [
         (path.read_bytes()[:100], "cut short"),
         (b"step,loss\n", "not a file of weights"),
-        (serialization.msgpack_serialize({"format": 3}), "format 3.*upgrade"),
+        (serialization.msgpack_serialize({"format": 4}), "format 4.*upgrade"),
     ]:
         path.write_bytes(content)
         with pytest.raises(ValueError, match=cause):
@@ -283,3 +289,98 @@ def test_a_second_writer_is_refused_and_leftovers_are_cleared(tmp_path):
     (tmp_path / ".run[1].123.tmp").write_text("what a killed run left")
     jg.train(*run, steps=1, path=path)
     assert {file.name for file in tmp_path.iterdir()} - {".run[1].lock"} == {"run[1]"}
+
+
+def test_a_job_killed_on_another_host_resumes_on_a_file_system_without_locks(tmp_path, monkeypatch):
+    def no_locks(*arguments):
+        raise OSError(errno.ENOSYS, "no locks here")
+
+    monkeypatch.setattr(fcntl, "flock", no_locks)
+    monkeypatch.setattr(_files, "LEASE_SECONDS", 0.5)
+    killed = (
+        "import os, socket, sys; socket.gethostname = lambda: 'elsewhere'; import filelock; "
+        "held = filelock.SoftFileLease(sys.argv[1], lease_duration=0.5).acquire(); os._exit(0)"
+    )
+    subprocess.run([sys.executable, "-c", killed, tmp_path / ".run.lease"], check=True)
+    assert "elsewhere" in (tmp_path / ".run.lease").read_text()
+    assert len(jg.train(jnp.zeros(2), bowl, optax.sgd(0.1), KEY, steps=2, path=tmp_path / "run").history) == 2
+
+
+def test_a_gradient_that_is_only_rounding_does_not_make_another_run(tmp_path):
+    for steps, rounding in (4, 1e-8), (6, -3e-8):
+        start, loss = [jnp.ones(()), jnp.ones(())], lambda p, key, rounding=rounding: p[0] ** 2 + rounding * p[1]
+        result = jg.train(start, loss, optax.adam(0.1), KEY, steps=steps, path=tmp_path / "run")
+    assert result.history[0] == 1 + 1e-8
+    with pytest.raises(ValueError, match="other initial weights"):
+        jg.train([jnp.ones(()), jnp.zeros(())], loss, optax.adam(0.1), KEY, steps=9, path=tmp_path / "run")
+
+
+def wrapped(kind=jg.Conv, seed=0):
+    return jg.Update(kind(jg.MLP((1, 2), rngs=nnx.Rngs(seed))), activation=jnp.tanh)
+
+
+@pytest.mark.parametrize("name", ["checkpoint-2-adam.msgpack", "checkpoint-3.msgpack"])
+def test_saved_runs_of_a_wrapped_layer_go_on(tmp_path, name):
+    start = jg.load_weights(wrapped(seed=1), DATA / "weights-2.msgpack")
+    np.testing.assert_allclose(flat(start), flat(wrapped()), rtol=1e-5)
+    path, run = tmp_path / "run", (start, bowl, optax.adam(0.1), jax.random.key(3))
+    path.write_bytes((DATA / name).read_bytes())  # Five steps of this run.
+    np.testing.assert_allclose(jg.train(*run, steps=8, path=path).history, jg.train(*run, steps=8).history, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "around", [identity, lambda layer: jg.MPGNN([jg.Join([jg.View(layer, "loops"), -1])]), lambda layer: {"a": layer}]
+)
+def test_weights_know_the_layers_inside_wrappers(tmp_path, around):
+    jg.save_weights(around(wrapped()), tmp_path / "w")
+    np.testing.assert_array_equal(flat(jg.load_weights(around(wrapped(seed=1)), tmp_path / "w")), flat(wrapped()))
+    with pytest.raises(ValueError, match=r"Update\(Conv\).*Update\(MaxConv\)"):
+        jg.load_weights(around(wrapped(jg.MaxConv)), tmp_path / "w")
+
+
+@pytest.mark.filterwarnings("error")
+def test_whatever_is_saved_loads(tmp_path, float32):
+    def tree(value):
+        arrays = [np.array(value), jnp.bfloat16(value), np.array([2**40 + int(value)]), np.zeros((0, 2)), value > 1]
+        return {"arrays": arrays, "number": value, "name": "relu", "activation": jnp.tanh, "nothing": None}
+
+    jg.save_weights(tree(1.1), tmp_path / "w")
+    loaded = jg.load_weights(tree(0.0), tmp_path / "w")
+    assert loaded.pop("number") == np.float32(1.1)
+    assert jax.tree.all(jax.tree.map(np.array_equal, loaded, {name: tree(1.1)[name] for name in loaded}))
+
+
+@pytest.mark.filterwarnings("ignore:.*hidden")
+@pytest.mark.parametrize("around", [identity, lambda layer: {"a": [layer]}, lambda layer: [layer.psi]])
+def test_weights_that_a_closure_hides_are_refused(tmp_path, around):
+    modules = [nnx.Linear(1, 1, rngs=nnx.Rngs(0))]
+    net = around(jg.Conv(lambda z: modules[0](z)))
+    with pytest.raises(ValueError, match="hidden"):
+        jg.save_weights(net, tmp_path / "w")
+    with pytest.raises(ValueError, match="hidden"):
+        jg.train(net, bowl, optax.sgd(0.1), KEY, steps=1)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_block_model_is_refused_and_the_advice_works():
+    def loss(model, key):
+        return jnp.sum((jg.limit(jg.Conv(jnp.ones_like), model, identity)(jnp.array([[0.0], [1.0]])) - 0.3) ** 2)
+
+    def built(a, b):
+        return jg.block_model(jax.nn.sigmoid(a + a.T), jax.nn.softmax(b))
+
+    start = jnp.zeros((2, 2)), jnp.zeros(2)
+    with pytest.raises(ValueError, match="would not keep its probabilities valid"):
+        jg.train(built(*start), loss, optax.sgd(1.0), KEY, steps=1)
+    trained = jg.train(start, lambda free, key: loss(built(*free), key), optax.sgd(2.0), KEY, steps=50).net
+    np.testing.assert_allclose(built(*trained).kernel.table, 0.3, atol=1e-3)
+
+
+def test_training_has_derivatives_in_the_loss_the_start_and_the_rate():
+    def trained(target, start, rate):
+        return jg.train(start, lambda a, key: (a - target) ** 2, optax.sgd(rate), KEY, steps=5).net
+
+    # Five steps end at target + (start - target) (1 - 2 rate)⁵.
+    assert jax.grad(trained)(0.5, jnp.zeros(()), 0.1) == pytest.approx(1 - 0.8**5)
+    slopes = jax.jit(jax.grad(trained, (1, 2)))(0.5, 0.0, 0.1)
+    np.testing.assert_allclose(slopes, [0.8**5, 0.5 * 10 * 0.8**4])

@@ -14,18 +14,21 @@ from jax import Array, lax
 
 from jgnnlimit._core.program import Program, Step, with_rows
 from jgnnlimit._core.traced import is_analytic
-from jgnnlimit._limits.method import Below, Query, Table
-from jgnnlimit._limits.points import Points
-from jgnnlimit._limits.support import part_of, place, search_dim
+from jgnnlimit._distributions.base import Boxed, Distribution, part_of
+from jgnnlimit._distributions.distributions import Sphere
+from jgnnlimit._distributions.mixtures import Normal
+from jgnnlimit._limits.points import Connectivity, Points, reordered
+from jgnnlimit._limits.solution import Query
+from jgnnlimit._limits.suprema.base import Below, Pool
 from jgnnlimit._limits.suprema.search import Search, SearchedPool, Variant, keeping_nan, messages_at
-from jgnnlimit._models.distribution_base import Boxed, Distribution
-from jgnnlimit._models.distributions import Sphere
-from jgnnlimit._models.mixtures import Mixture, Normal
+from jgnnlimit._limits.suprema.support import place, search_dim
 from jgnnlimit._models.models import RandomGraphModel
+from jgnnlimit._numerics import nan_max
 from jgnnlimit._pytree import PyTree
+from jgnnlimit._reductions.balls import nearby_order
 from jgnnlimit._reductions.latent import ExpectedEdges
 from jgnnlimit._reductions.offers import Local, is_ball, offers
-from jgnnlimit._reductions.tiles import map_tiles, nan_max, take
+from jgnnlimit._reductions.tiles import map_tiles, take
 
 _STEPS, _NEWTON_STEPS = 48, 4
 _LANDMARKS = 1024  # Points of the pool among which the nearest one is sought.
@@ -35,7 +38,9 @@ _CLIMBS_AT_ONCE = 1 << 14
 class Ball(Search):
     """The search for a kernel that is 1 on a ball and 0 outside it."""
 
-    is_arranged = True
+    def _placed(self, model: RandomGraphModel) -> tuple[Points, Array]:
+        points, units = super()._placed(model)
+        return reordered((points, units), nearby_order(points.latents))  # type: ignore[no-any-return]
 
     @classmethod
     def fitting(cls, model: RandomGraphModel, program: Program, factor: float) -> Self | None:  # type: ignore[override]
@@ -48,10 +53,10 @@ class Ball(Search):
         count = max(int(count * factor), 64)
         return cls(count, nesting=0, steps=12, starts=1, width=width, smooth_kernel=False, variant=Variant())
 
-    def tabulate(self, points: Points, sent: Array, query: Query, below: Below) -> tuple[Table, Array | None]:
+    def pool(self, points: Points, sent: Array, query: Query, below: Below) -> tuple[Pool, Array | None]:
         if query.connectivity.weights == "everyone":
-            return super().tabulate(points, sent, query, below)
-        kind = _ClimbedInBalls if below.is_first else SearchedPool
+            return super().pool(points, sent, query, below)
+        kind = _ClimbedInBalls if below.solution.program.precedes_neighbors(below.sent) else SearchedPool
         return kind(points, with_rows(sent, self.count), self.units(below.model), self), None
 
     def fewest_points(self, model: RandomGraphModel, program: Program, step: Step) -> float:
@@ -63,12 +68,11 @@ class Ball(Search):
 
 def _is_flat(distribution: Distribution | None) -> bool:
     """Whether the cube maps onto each part of the support without a seam, a pole or a gap."""
-    parts = distribution.parts if offers(distribution, Mixture) else [distribution]
-    return all(part is None or offers(part, Boxed) or offers(part, Normal) for part in parts)
+    return distribution is None or all(offers(part, Boxed) or offers(part, Normal) for part in distribution.pieces)
 
 
 class _ClimbedInBalls(SearchedPool):
-    def is_cheap(self, nesting: int) -> bool:
+    def is_cheap(self, nesting: int, connectivity: Connectivity) -> bool:
         return False
 
     def best(self, query: Query, below: Below) -> Array:
@@ -126,10 +130,7 @@ def _complement(kernel: PyTree, x: Array, y: Array) -> Array:
 
 def _parts(table: SearchedPool, model: RandomGraphModel) -> list[Array]:
     """For each part of P, which points of the pool it holds."""
-    in_support = table.points.masses > 0
-    if not offers(model.distribution, Mixture):
-        return [in_support]
-    count = len(model.distribution.parts)
+    in_support, count = table.points.masses > 0, len(model.distribution.pieces)
     return [in_support & (part_of(table.units, count) == index) for index in range(count)]
 
 

@@ -1,46 +1,140 @@
-"""What the methods for ess sup_y W(x, y) g(y) share. Each has a pool of points, which covers the support of P."""
+"""What the methods for ess sup_y W(x, y) g(y) share. Each has a pool of points, which covers the support of P.
 
-import dataclasses
-from collections.abc import Callable
-from typing import Any, Self
+A climb is a gradient ascent from the pool's best point. Each trial point of a climb evaluates the layers below, whose
+maxima may climb in turn. `nesting` bounds how deep that goes.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from flax import struct
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jgnnlimit._core.aggregation import over_own_loop, reduce_over
+from jgnnlimit._core.blocks import in_blocks
 from jgnnlimit._core.program import Program, Step, with_rows
-from jgnnlimit._limits import effective_points
-from jgnnlimit._limits.method import Below, Method, Query, Senders, Table
+from jgnnlimit._core.traced import stays_bounded
+from jgnnlimit._distributions.base import Distribution
 from jgnnlimit._limits.points import Connectivity, Points
-from jgnnlimit._limits.support import contains
-from jgnnlimit._models.distribution_base import Distribution
+from jgnnlimit._limits.solution import Method, Nodes, Query, Solution, Table
+from jgnnlimit._limits.status.causes import Status, overall, worst
+from jgnnlimit._limits.status.marks import Marks, marked
 from jgnnlimit._models.models import RandomGraphModel
+from jgnnlimit._numerics import nan_max
+from jgnnlimit._pytree import PyTreeObject
 from jgnnlimit._reductions.offers import Positive, offers
-from jgnnlimit._reductions.tiles import nan_max
 
 _FEWEST_POINTS = 4
+
+
+class Below(struct.PyTreeNode):
+    """The layers that compute the value `sent`, for a method that looks between its points."""
+
+    solution: Solution
+    sent: int = struct.field(pytree_node=False)
+    nesting: int = struct.field(pytree_node=False)  # How many max layers, from the one that reads it down, may climb.
+    in_climb: bool = struct.field(pytree_node=False, default=False)  # Whether this is inside a higher layer's climb.
+
+    @classmethod
+    def of(cls, solution: Solution, sent: int, nesting: int, in_climb: bool = False) -> Self:
+        """Only the tables that matter are kept, all in one state, so that compiled code is shared."""
+        tables = {index: table for index, table in solution.tables.items() if index <= sent}
+        pooled = {index: answer for index, answer in solution.pooled.items() if index <= sent}
+        return cls(_nested(solution.replace(tables=tables, pooled=pooled), [], 0), sent, nesting, in_climb)
+
+    @property
+    def model(self) -> RandomGraphModel:
+        return self.solution.model
+
+    def sent_at(self, points: Points, *, nesting: int, in_climb: bool = False) -> Array:
+        solution = _nested(self.solution, [self.sent], nesting, in_climb)
+        if in_climb:  # It needs derivatives only in the points, which no `stop_gradient` of the user's may halt.
+            solution = lax.stop_gradient(solution.replace(program=solution.program.with_true_slope))
+        return with_rows(solution.run(Nodes(points), [self.sent])[0], len(points.latents))
+
+
+def _nested(solution: Solution, wanted: Sequence[int], nesting: int, in_climb: bool = False) -> Solution:
+    """Let so many maxima climb inside one another. Each leaves one climb fewer to those that it reads."""
+    left, tables = dict.fromkeys(wanted, nesting), dict(solution.tables)
+    for step in reversed(solution.program.steps):
+        table = tables.get(step.output)
+        if isinstance(table, _Maximum):
+            tables[step.output] = table.with_fields(nesting=left.get(step.output, 0), in_climb=in_climb)
+        if step.output in left:
+            below = left[step.output] - (getattr(step.operation, "kind", None) == "max")
+            left |= {index: max(below, left.get(index, 0)) for index in step.inputs}
+    return solution.replace(tables=tables)
 
 
 class Supremum(Method):
     """A method for maxima. By default the pool's best point wins. Points without mass are ignored."""
 
-    nesting_below = 1
-
-    @property
-    def is_slow(self) -> bool:
-        """Whether even a single layer's climbs take far longer than its pool."""
-        return False
+    nesting = 0  # How many max layers this method lets climb inside one another.
+    # How many do so to find what the pool's points send. These are many, and the error at each counts less.
+    nesting_at_pool = 1
 
     @classmethod
     def fitting(cls, model: RandomGraphModel, program: Program, factor: float) -> Self | None:
         """This method with `factor` times its default number of points, or None if it does not serve here."""
         raise NotImplementedError
 
-    def tabulate(self, points: Points, sent: Array, query: Query, below: Below) -> tuple[Table, Array | None]:
+    def is_slow(self, program: Program) -> bool:
+        """Whether the climbs take far longer than the pool."""
+        return (
+            self.nesting > 1 and len({step.layer for step in program.aggregations if step.operation.kind == "max"}) > 1
+        )
+
+    def for_targets(self, solution: Solution, wanted: Sequence[int], *, quickly: bool = False) -> Solution:
+        """The solution as it finds these values at the points that a user asks for."""
+        return _nested(solution, wanted, min(self.nesting - 1, 1) if quickly else self.nesting)
+
+    def for_sources(self, solution: Solution, step: Step) -> Solution:
+        """The solution as it finds what an aggregation's own points send."""
+        return _nested(
+            solution, step.inputs, min(self.nesting, self.nesting_at_pool if step.operation.kind == "max" else 2)
+        )
+
+    def tabulate(self, solution: Solution, step: Step, sources: Nodes) -> Table:
+        sent, *operands = solution.run(sources, step.inputs)
+        query = solution.query(step, sources.points.latents, operands)
+        below = Below.of(solution, step.inputs[0], min(self.nesting, 1))
+        pool, at_sources = self.pool(sources.points, sent, query, below)
+        marks, doubt = None, None
+        if sources.with_status:
+            inherited = solution.status(sources, step.inputs[0])
+            marks = self.marks(solution, step, sources.points, inherited)
+            doubt = worst([self.doubt(solution, step), overall(inherited) if marks is None else None])
+        table = _Maximum(pool, step.inputs[0], marks, doubt)
+        if at_sources is not None and not step.operation.is_pooling:
+            sources.values[step.output], sources.statuses[step.output] = at_sources, table.status(query)
+        return table
+
+    def pool(self, points: Points, sent: Array, query: Query, below: Below) -> tuple["Pool", Array | None]:
+        """The pool, and the maxima at its own points if they come for free. `query` is at those."""
         return Pool(points, with_rows(sent, len(points.latents))), None
+
+    def marks(self, solution: Solution, step: Step, points: Points, inherited: Status) -> Marks | None:
+        """What finds the targets that see too few points of the pool, or unresolved ones, if they differ in that."""
+        model, weights = solution.model, Connectivity(solution.model, step.operation).weights
+        if weights == "everyone" or (weights == "drawn" and offers(model.kernel, Positive)):
+            return None
+        fewest = self.fewest_points(model, solution.program, step)
+        if not fewest and inherited is None:
+            return None
+        return marked(points, np.full(len(points.masses), fewest), inherited)
+
+    def fewest_points(self, model: RandomGraphModel, program: Program, step: Step) -> float:
+        """How many of the pool's points a target must see for the replicates to show the error."""
+        return _FEWEST_POINTS
+
+    def doubt(self, solution: Solution, step: Step) -> Status:
+        """A cause that holds at all targets."""
+        return None
 
     def error(self, distances: Array, rounding: Array, model: RandomGraphModel, program: Program) -> Array:
         # A mean averages roundings out. A maximum keeps the luckiest along each axis, and so do its replicates.
@@ -50,34 +144,62 @@ class Supremum(Method):
         """The points at which the limit's distance to its replicates shows its error at `points`."""
         return points
 
-    def highest(self, model: RandomGraphModel, values: Callable[[Points, bool], Array]) -> Array:
-        """The supremum over the support of each channel of `values(points, exactly)`, which may climb if `exactly`."""
-        pool = self.points(model)
-        return nan_max(jnp.where(pool.masses[:, None] > 0, values(pool, True), -jnp.inf), 0)
+    def highest(self, solution: Solution) -> Array:
+        """The supremum over the support of each channel of the output."""
+        pool, output = self.points(solution.model), Below.of(solution, solution.program.outputs[-1], self.nesting)
+        return nan_max(jnp.where(pool.masses[:, None] > 0, output.sent_at(pool, nesting=self.nesting), -jnp.inf), 0)
 
     def within(self, margin: float) -> Self | None:
         """The same method, kept `margin` from the faces of the support's cube, or None if it uses no such cube."""
         return None
 
-    def checks(
-        self, model: RandomGraphModel, program: Program, step: Step, senders: Senders, inherited: Any
-    ) -> list[Table]:
-        weights = Connectivity(model, step.operation).weights
-        sees_all = weights == "everyone" or (weights == "drawn" and offers(model.kernel, Positive))
-        fewest = 0 if sees_all else self.fewest_points(model, program, step)
-        if not fewest and (sees_all or inherited is None):
-            return super().checks(model, program, step, senders, inherited)
-        points = self.points(model)
-        without_message = dataclasses.replace(step.operation, message=None)  # The check needs only the edges.
-        signs = effective_points.random_signs(np.full(len(points.masses), fewest), 0)
-        return [effective_points.marked(without_message, points, points.latents, signs, inherited)]
-
-    def fewest_points(self, model: RandomGraphModel, program: Program, step: Step) -> float:
-        """How many of the pool's points a target must see for the replicates to show the error."""
-        return _FEWEST_POINTS
+    def short_of_edge(self, model: RandomGraphModel, program: Program) -> list[Self]:
+        """This method stopped far from the edge of the support, and near to it, if a value may keep growing there."""
+        if model.is_bounded() and stays_bounded(program.codes):
+            return []
+        eps = float(np.finfo(jnp.result_type(float)).eps)
+        return list(filter(None, (self.within(eps**power) for power in (1 / 3, 2 / 3))))
 
     def cost(self, model: RandomGraphModel, program: Program, targets: float) -> float:
         return self.size(model) ** 2
+
+
+class _Maximum(Table):
+    """A pool of what the value `sent` is at its points, and how far a target may climb from there."""
+
+    def __init__(self, pool: "Pool", sent: int, marks: Marks | None, doubt: Status) -> None:
+        self.pool, self.sent, self.marks, self.doubt = pool, sent, marks, doubt
+        self.nesting, self.in_climb = 0, False
+
+    @property
+    def has_status(self) -> bool:
+        return self.marks is not None or self.doubt is not None
+
+    def tries_own_point(self) -> bool:
+        return self.pool.tries_own_point(self.nesting)
+
+    def answer(self, query: Query, solution: Solution, *, with_status: bool) -> tuple[Array, Status]:
+        below = Below.of(solution, self.sent, self.nesting, self.in_climb)
+        reduce = functools.partial(self.pool.reduce, below=below)
+        is_cheap = self.pool.is_cheap(self.nesting, query.connectivity)
+        values = query.in_blocks(reduce, self.pool, below.model) if is_cheap else reduce(query)
+        return values, self.status(query) if with_status else None
+
+    def status(self, query: Query) -> Status:
+        if self.marks is None:
+            return self.doubt
+        pool = Points(self.pool.points.latents, None, self.pool.points.masses)
+        in_reach = in_blocks(_status_in_reach, query.targets, query.connectivity, pool, self.marks, most=np.inf)
+        return worst([in_reach, self.doubt])
+
+
+@jax.jit
+def _status_in_reach(targets: Array, connectivity: Connectivity, pool: Points, marks: Marks) -> Array:
+    """This evaluates only the kernel. The peaks that a search has added to the pool do not count."""
+    count = len(marks.channels)
+    edges = lax.stop_gradient(connectivity.to_measure(targets, pool.latents[:count], pool.masses[:count]))
+    with jax.default_matmul_precision("highest"):
+        return marks.status(edges.sums_and_squares(marks.channels)[:, None], edges)
 
 
 def replicate_margin() -> float:
@@ -89,8 +211,8 @@ def replicate_margin() -> float:
     return 2 * float(np.finfo(jnp.result_type(float)).eps)
 
 
-class Pool(Table):
-    """The table that answers with the best of its points.
+class Pool(PyTreeObject):
+    """Points and what they send. It answers with the best of them.
 
     A method may also try y = x, which is near the maximiser wherever a positive message is flatter than the kernel's
     peak. Under a smooth kernel it is near but not exact. A replicate then turns `counts_own_point` off, as y = x would
@@ -102,7 +224,17 @@ class Pool(Table):
     def __init__(self, points: Points, sent: Array) -> None:
         self.points, self.sent = points, sent
 
+    def is_cheap(self, nesting: int, connectivity: Connectivity) -> bool:
+        """Whether a whole block of targets costs less than a compilation."""
+        return connectivity.is_cheap(len(self.sent))
+
+    def tries_own_point(self, nesting: int) -> bool:
+        """Whether `reduce` would like `own_sent`, to try y = x."""
+        return False
+
     def reduce(self, query: Query, below: Below) -> Array:
+        if type(self) is Pool and query.own_sent is not None and query.aggregation.message is not None:
+            return _best_with_loop(self.points, self.sent, query)
         best = self.best(query._replace(own_sent=None), below)
         return best if query.own_sent is None else self.with_own_point(best, query, below.model.distribution)
 
@@ -117,6 +249,17 @@ class Pool(Table):
 def _best_of(pool: Points, sent: Array, query: Query) -> Array:
     aggregation, connectivity, targets, operands, _ = query.with_equal_rows()
     return reduce_over(connectivity.to_measure(targets, pool.latents, pool.masses), aggregation, sent, operands)
+
+
+@jax.jit
+def _best_with_loop(pool: Points, sent: Array, query: Query) -> Array:
+    """The best message of pairs or of the loop."""
+    aggregation, connectivity, x, operands, own_sent = query.with_equal_rows()
+    message, own = aggregation.on_edge(operands), aggregation.own_rows(operands)
+    edges = connectivity.to_measure(x, pool.latents, pool.masses)
+    best = edges.pair_max_or(message, own, sent, -np.inf)
+    loop = over_own_loop(aggregation, own_sent, operands, jnp.ones(len(x), best.dtype))  # type: ignore[arg-type]
+    return jnp.maximum(best, loop).astype(aggregation.dtype)
 
 
 @jax.jit
@@ -136,5 +279,5 @@ def _with_own_point(best: Array, pool: Points, query: Query, distribution: Distr
         isolated = edges.winners(jnp.ones_like(pool.masses[:, None])) < 0
         # A climb may have found neighbours where the pool has none.
         return jnp.where((isolated & (best == 0)) | ~(own_message <= best), own_message, best).astype(best.dtype)
-    is_candidate = contains(distribution, x[:, : distribution.dim]) & (presence != 0) & counts
+    is_candidate = distribution.contains(x[:, : distribution.dim]) & (presence != 0) & counts
     return jnp.where(is_candidate[:, None] & (own_message > best), own_message, best).astype(best.dtype)

@@ -7,7 +7,6 @@ gives the winner at every grid point. Any other target compares the winners at t
 import functools
 import itertools
 import math
-from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -21,14 +20,16 @@ from jgnnlimit import _checks
 from jgnnlimit._core.aggregation import keep_nan
 from jgnnlimit._core.blocks import BLOCK
 from jgnnlimit._core.program import Program, Step, with_rows
-from jgnnlimit._limits.method import Below, Cause, Everywhere, Method, Query, Senders, Table
-from jgnnlimit._limits.points import Points
-from jgnnlimit._limits.suprema.base import Pool, Supremum, replicate_margin
+from jgnnlimit._distributions.base import Boxed
+from jgnnlimit._limits.points import Connectivity, Points
+from jgnnlimit._limits.solution import Query, Solution
+from jgnnlimit._limits.status.causes import Cause, Status
+from jgnnlimit._limits.suprema.base import Below, Pool, Supremum, replicate_margin
 from jgnnlimit._limits.suprema.search import Variant, climb_to_highest
-from jgnnlimit._models.distribution_base import Boxed
 from jgnnlimit._models.models import RandomGraphModel
-from jgnnlimit._reductions.offers import Separable, offers
-from jgnnlimit._reductions.tiles import map_tiles, split
+from jgnnlimit._numerics import unless_differentiated
+from jgnnlimit._reductions.offers import Gaussian, offers
+from jgnnlimit._reductions.tiles import map_tiles, split, take
 
 _MOST_COPIES = 8  # `where_to_compare` makes at most so many copies of each point.
 _RUN = 4  # Sources that one turn of the inner loop compares.
@@ -51,7 +52,7 @@ class Grid(Supremum):
     @classmethod
     def fitting(cls, model: RandomGraphModel, program: Program, factor: float) -> Self | None:
         dim, width = model.distribution.dim, max(program.widths)
-        separable = offers(model.kernel, Separable) and offers(model.distribution, Boxed) and model.edges is None
+        separable = offers(model.kernel, Gaussian) and offers(model.distribution, Boxed) and model.edges is None
         plain = model.noise is None and not (program.uses("max", on_pairs=True) or program.uses("apply"))
         if not (separable and plain and dim <= 5):
             return None
@@ -65,7 +66,7 @@ class Grid(Supremum):
     def points(self, model: RandomGraphModel) -> Points:
         return _all_points(self._lattice(model))
 
-    def tabulate(self, points: Points, sent: Array, query: Query, below: Below) -> tuple[Table, Array | None]:
+    def pool(self, points: Points, sent: Array, query: Query, below: Below) -> tuple[Pool, Array | None]:
         sent = with_rows(sent, len(points.latents))
         if query.connectivity.weights == "everyone":
             return Pool(points, sent), None
@@ -99,21 +100,21 @@ class Grid(Supremum):
         is_inside = (x + shifts >= np.array(box.low, x.dtype)) & (x + shifts <= np.array(box.high, x.dtype))
         return Points((x + shifts * is_inside).reshape(-1, box.dim))
 
-    def highest(self, model: RandomGraphModel, values: Callable[[Points, bool], Array]) -> Array:
-        return climb_to_highest(model, Variant(margin=np.float32(self.margin)), values)
+    def highest(self, solution: Solution) -> Array:
+        output = Below.of(solution, solution.program.outputs[-1], self.nesting)
+        return climb_to_highest(output, Variant(margin=np.float32(self.margin)))
 
     def within(self, margin: float) -> Self:
         return self.replace(margin=margin)
 
-    def checks(
-        self, model: RandomGraphModel, program: Program, step: Step, senders: Senders, inherited: Any
-    ) -> list[Table]:
+    def marks(self, solution: Solution, step: Step, points: Points, inherited: Status) -> None:
+        return None
+
+    def doubt(self, solution: Solution, step: Step) -> Status:
         # On a grid as coarse as the kernel every point is its own maximiser, and so it is on the replicate's.
-        box, kernel = self._lattice(model).box, self._lattice(model).kernel
-        is_coarse = box.extent / (self.side - 1) > 0.7 * kernel.scale
-        is_needed = step.operation.view != "everyone" and is_coarse is not False  # An array scale may be traced.
-        coarse = [Everywhere(Cause.FEW_POINTS * jnp.any(is_coarse))] if is_needed else []
-        return [*Method.checks(self, model, program, step, senders, inherited), *coarse]
+        lattice = self._lattice(solution.model)
+        is_coarse = lattice.box.extent / (self.side - 1) > 0.7 * lattice.kernel.scale  # An array scale may be traced.
+        return None if step.operation.view == "everyone" or is_coarse is False else Cause.FEW_POINTS * is_coarse
 
     def size(self, model: RandomGraphModel) -> float:
         return self.side**model.distribution.dim / 10  # Sums under this kernel are fast.
@@ -144,12 +145,13 @@ class _Lattice:
 
     def units(self, digits: Array) -> Array:
         """Coordinates in [0, 1], from positions along the axes, which are a point's digits in base `side`."""
-        return jnp.minimum(digits, self.distinct - 1).astype(float) / (self.distinct - 1)
+        units = jnp.minimum(digits, self.distinct - 1).astype(float) / (self.distinct - 1)
+        return units + (1 - 2 * units) * self.margin
 
     def points(self, index: Array) -> Array:
         strides = [jnp.int32(self.side**axis) for axis in reversed(range(self.box.dim))]
         digits = jnp.stack([lax.rem(lax.div(index, stride), jnp.int32(self.side)) for stride in strides], -1)
-        return self.box.place(self.units(digits) + (1 - 2 * self.units(digits)) * self.margin)
+        return self.box.place(self.units(digits))
 
     def is_outside(self, x: Any) -> Any:
         """Which points lie more than a cell away from the box."""
@@ -172,7 +174,7 @@ class _Winners(Pool):
     def tries_own_point(self, nesting: int) -> bool:
         return True
 
-    def is_cheap(self, nesting: int) -> bool:
+    def is_cheap(self, nesting: int, connectivity: Connectivity) -> bool:
         return True
 
     def best(self, query: Query, below: Below) -> Array:
@@ -191,9 +193,10 @@ def _all_points(lattice: _Lattice) -> Points:
 @jax.jit
 def _maxima_on_grid(lattice: _Lattice, latents: Array, messages: Array) -> tuple[Array, Array, Array]:
     """The messages, and the winners and the maxima at the grid's own points."""
-    winners = _winners_on_grid(lattice, messages)
+    maxima, winners = _winners_on_grid(lattice, messages)
     messages = keep_nan(messages, messages)  # A NaN then shows whichever point wins, and no target has to look for it.
-    return messages, winners, jax.checkpoint(_Lattice.value)(lattice, messages, latents, winners)
+    at_winners = jax.checkpoint(_Lattice.value)(lattice, messages, latents, winners)
+    return messages, winners, unless_differentiated(keep_nan(messages, maxima).astype(at_winners.dtype), at_winners)
 
 
 @jax.jit
@@ -203,8 +206,8 @@ def _maxima_at(lattice: _Lattice, messages: Array, winners: Array, x: Array) -> 
     return jnp.where(lattice.is_outside(x)[:, None], jnp.nan, maxima)
 
 
-def _winners_on_grid(lattice: _Lattice, messages: Array) -> Array:
-    """Which grid point wins at each grid point."""
+def _winners_on_grid(lattice: _Lattice, messages: Array) -> tuple[Array, Array]:
+    """The maximum at each grid point, and which grid point attains it."""
     box, size, scale = lattice.box, lattice.side, lax.stop_gradient(lattice.kernel.scale)
     units = lattice.units(jnp.arange(size, dtype="int32")).astype(messages.dtype)
     extents = jnp.asarray(np.subtract(box.high, box.low), messages.dtype) / scale
@@ -213,35 +216,36 @@ def _winners_on_grid(lattice: _Lattice, messages: Array) -> Array:
         """Maximise over the leading axis, and move it to the back."""
         values, winners = (array.reshape(size, -1) for array in state)
         weights = jnp.exp(-((extent * (units[:, None] - units)) ** 2)).astype(units.dtype)
-        best, position = _leading_axis(weights, values)
+        best, position = _leading_axis(weights, values, lattice.distinct)
         return (best.ravel(), jnp.take_along_axis(winners.T, position, 1).ravel()), None
 
     # The barrier stops XLA from computing this large constant while it compiles.
     start = lax.optimization_barrier(lax.broadcasted_iota("int32", messages.shape, 0))
-    (_, winners), _ = lax.scan(one_axis, (lax.stop_gradient(messages).ravel(), start.ravel()), extents)
-    return winners.reshape(-1, len(messages)).T  # Once every axis has moved to the back, the channels lead.
+    (maxima, winners), _ = lax.scan(one_axis, (lax.stop_gradient(messages).ravel(), start.ravel()), extents)
+    # Once every axis has moved to the back, the channels lead.
+    return maxima.reshape(-1, len(messages)).T, winners.reshape(-1, len(messages)).T
 
 
-def _leading_axis(weights: Array, values: Array) -> tuple[Array, Array]:
-    """max and first argmax over s of weights[s, t] * values[s, r], with shape (r, t)."""
+def _leading_axis(weights: Array, values: Array, distinct: Array) -> tuple[Array, Array]:
+    """max and first argmax over s < `distinct` of weights[s, t] * values[s, r], with shape (r, t)."""
     size, count = values.shape
     runs = split((weights, jnp.arange(size, dtype="int32")), _RUN)
 
     def chunk(rows: Array) -> tuple[Array, Array]:
-        def step(state: tuple[Array, Array], run: Any) -> tuple[tuple[Array, Array], None]:
-            (weights, index), values = run
+        def step(run: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            (weights, index), values = take((runs, columns), run)
             # The longer of the two axes goes last, where XLA vectorises.
             products = [jnp.outer(w, v) if wide else jnp.outer(v, w) for w, v in zip(weights, values, strict=True)]
             best = functools.reduce(lambda top, product: jnp.where(product > top, product, top), products, state[0])
             position = state[1]
             for j in reversed(range(_RUN)):
                 position = jnp.where(products[j] == best, index[j], position)
-            return (best, jnp.where(best > state[0], position, state[1])), None
+            return best, jnp.where(best > state[0], position, state[1])
 
-        wide = len(rows) > size
+        wide, columns = len(rows) > size, split(rows.T, _RUN)
         shape = (size, len(rows)) if wide else (len(rows), size)
         start = jnp.full(shape, -jnp.inf, values.dtype), jnp.zeros(shape, "int32")
-        (best, position), _ = lax.scan(step, start, (runs, split(rows.T, _RUN)))
+        best, position = lax.fori_loop(0, -(-distinct // _RUN), step, start)
         return (best.T, position.T) if wide else (best, position)
 
     return map_tiles(chunk, values.T, min(max((1 << 16) // size, 16), count))

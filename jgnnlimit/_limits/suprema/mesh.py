@@ -20,29 +20,30 @@ from jax.tree_util import Partial
 
 from jgnnlimit._core.aggregation import keep_nan
 from jgnnlimit._core.program import Program, with_rows
-from jgnnlimit._limits.method import Below, Query, Table
-from jgnnlimit._limits.points import Connectivity, Points, nearby_first
-from jgnnlimit._limits.rules import sobol
-from jgnnlimit._limits.suprema.base import Pool, Supremum
+from jgnnlimit._distributions.surface import Surface
+from jgnnlimit._limits.means.rules import sobol
+from jgnnlimit._limits.points import Connectivity, Points, reordered
+from jgnnlimit._limits.solution import Query, Solution
+from jgnnlimit._limits.suprema.base import Below, Pool, Supremum
 from jgnnlimit._limits.suprema.triangles import nearest_point
 from jgnnlimit._models.models import RandomGraphModel
-from jgnnlimit._models.point_clouds import is_pointwise
-from jgnnlimit._models.surface import Surface
+from jgnnlimit._numerics import nan_max
 from jgnnlimit._pytree import PyTree
+from jgnnlimit._reductions.balls import nearby_order
 from jgnnlimit._reductions.offers import is_ball, offers
-from jgnnlimit._reductions.tiles import map_tiles, nan_max, take
+from jgnnlimit._reductions.tiles import map_tiles, take
 
 _STEPS = 16
 _LONGER, _SHORTER = 2.0, 0.4  # What a step that gains, and one that does not, do to the length of the next.
 _CLIMBS_AT_ONCE = 1 << 11
 _FINALISTS = 8  # `highest` computes exact values at so many of the pool's best points for each channel.
-_REPLICATE_SHARE = 4  # A replicate uses one in so many points of its pool.
+_REPLICATE_SHARE = 4  # A replicate has one in so many of the points.
 
 
 class MeshSearch(Supremum):
     """A pool of `count` Sobol points and at most as many vertices. A replicate has a `seed` other than 0."""
 
-    nesting_below = 0  # What the pool's points send is found without a climb, even for a maximum over all nodes.
+    nesting_at_pool = 0  # What the pool's points send is found without a climb, even for a maximum over all nodes.
 
     def __init__(self, count: int, nesting: int, seed: int = 0) -> None:
         self.count, self.nesting, self.seed = count, nesting, seed
@@ -53,60 +54,60 @@ class MeshSearch(Supremum):
             return None
         maxima = [step for step in program.aggregations if step.operation.kind == "max"]
         local = [step for step in maxima if Connectivity(model, step.operation).weights != "everyone"]
-        if is_pointwise(model):
+        if model.is_pointwise:
             local = []
         climbs = bool(local) and all(program.precedes_neighbors(step.inputs[0]) for step in local)
         # A ball sees only a small part of the pool, and only that part is visited.
         count = 1 << (14 if not is_ball(model.kernel) else 15 if climbs else 16)
         return cls(max(int(count * factor), 64), int(climbs))
 
-    @property
-    def is_slow(self) -> bool:
+    def is_slow(self, program: Program) -> bool:
         return self.nesting > 0
 
     def points(self, model: RandomGraphModel) -> Points:
         return self._pool(model)[0]
 
-    def tabulate(self, points: Points, sent: Array, query: Query, below: Below) -> tuple[Table, Array | None]:
+    def pool(self, points: Points, sent: Array, query: Query, below: Below) -> tuple[Pool, Array | None]:
         if query.connectivity.weights == "everyone" or not self.nesting:
-            return super().tabulate(points, sent, query, below)
+            return super().pool(points, sent, query, below)
         return _MeshPool(points, with_rows(sent, len(points.latents)), self._pool(below.model)[1]), None
 
     def replicates(self, model: RandomGraphModel, program: Program) -> list[Self]:
-        return [self.replace(seed=seed) for seed in (1, 2)]
+        return [self.replace(count=self.count // _REPLICATE_SHARE, seed=seed) for seed in (1, 2)]
 
-    def highest(self, model: RandomGraphModel, values: Callable[[Points, bool], Array]) -> Array:
-        pool = self.points(model)
-        screened = jnp.where(pool.masses[:, None] > 0, lax.stop_gradient(values(pool, False)), -jnp.inf)
-        return nan_max(values(take(pool, lax.top_k(screened.T, _FINALISTS)[1].ravel()), True), 0)
+    def highest(self, solution: Solution) -> Array:
+        pool, output = self.points(solution.model), Below.of(solution, solution.program.outputs[-1], self.nesting)
+        _, finalists = lax.top_k(lax.stop_gradient(output.sent_at(pool, nesting=0)).T, _FINALISTS)
+        return nan_max(output.sent_at(take(pool, finalists.ravel()), nesting=self.nesting), 0)
 
     def size(self, model: RandomGraphModel) -> float:
         return self.count
 
     def _pool(self, model: RandomGraphModel) -> tuple[Points, Array]:
-        surface, share = model.distribution, _REPLICATE_SHARE if self.seed else 1
+        surface = model.distribution
         assert isinstance(surface, Surface)
         vertices = len(surface.corners)
-        picked = np.linspace(0, vertices - 1, min(vertices, self.count)).astype("int32")
-        used = np.append(np.arange(self.count) < self.count // share, (np.arange(len(picked)) + self.seed) % share == 0)
-        return _placed(surface, sobol(2, self.count, self.seed), picked, used)
+        count = min(-(-vertices // (_REPLICATE_SHARE if self.seed else 1)), self.count)
+        picked = (np.linspace(0, vertices - 1, count).astype("int32") + self.seed) % vertices
+        points, faces = _placed(surface, sobol(2, self.count, self.seed), picked)
+        return reordered((points, faces), nearby_order(points.latents))  # type: ignore[no-any-return]
 
 
 @jax.jit
-def _placed(surface: Surface, units: Array, picked: Array, used: Array) -> tuple[Points, Array]:
-    """The pool of the `units` and the `picked` vertices, and each point's face. Only `used` points have mass."""
+def _placed(surface: Surface, units: Array, picked: Array) -> tuple[Points, Array]:
+    """The pool of the `units` and the `picked` vertices, and each point's face."""
     corners = surface.corners[picked]  # Corner k of face f has the number 3 f + k.
     vertices = jax.vmap(surface.point_on)(corners // 3, jax.nn.one_hot(corners % 3, 3, dtype=surface.vertices.dtype))
     latents = jnp.vstack([surface.place(units), vertices])
     faces = jnp.append(surface.locate(units)[0], corners // 3)
-    return take((Points(latents, None, used.astype(latents.dtype)), faces), nearby_first(latents))
+    return Points(latents, None, jnp.ones_like(latents[:, 0])), faces
 
 
 class _MeshPool(Pool):
     def __init__(self, points: Points, sent: Array, faces: Array) -> None:
         self.points, self.sent, self.faces = points, sent, faces
 
-    def is_cheap(self, nesting: int) -> bool:
+    def is_cheap(self, nesting: int, connectivity: Connectivity) -> bool:
         return False
 
     def best(self, query: Query, below: Below) -> Array:

@@ -1,17 +1,18 @@
 """Suprema over a fixed pool: the atoms, which is exact, or samples, when nothing else is known."""
 
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jgnnlimit._core.program import Program, Step
-from jgnnlimit._limits.method import Cause, Everywhere, Senders, Table
+from jgnnlimit._distributions.base import Atomic
 from jgnnlimit._limits.points import Points
-from jgnnlimit._limits.support import search_dim
+from jgnnlimit._limits.solution import Nodes, Solution
+from jgnnlimit._limits.status.causes import Cause, Status
 from jgnnlimit._limits.suprema.base import Supremum
-from jgnnlimit._models.distribution_base import Atomic
+from jgnnlimit._limits.suprema.support import search_dim
 from jgnnlimit._models.models import RandomGraphModel
 from jgnnlimit._reductions.offers import offers
 
@@ -53,12 +54,9 @@ class Samples(Supremum):
         # The gap to the supremum shrinks slowly, so only far smaller samples show its size.
         return [self.replace(share=4.0**-seed, seed=seed) for seed in (1, 2, 3)]
 
-    def checks(
-        self, model: RandomGraphModel, program: Program, step: Step, senders: Senders, inherited: Any
-    ) -> list[Table]:
-        _, sent = senders(self.replace(count=_SAMPLES).points(model))  # Fewer samples do not show a tail.
-        growth = Everywhere(Cause.EDGE * _keeps_growing(sent))
-        return [*super().checks(model, program, step, senders, inherited), growth]
+    def doubt(self, solution: Solution, step: Step) -> Status:
+        samples = Nodes(self.replace(count=_SAMPLES).points(solution.model))  # Fewer samples do not show a tail.
+        return Cause.EDGE * _keeps_growing(solution.run(samples, step.inputs[:1])[0])
 
     def size(self, model: RandomGraphModel) -> float:
         return self.count

@@ -7,7 +7,6 @@ maximisers are held fixed in the derivative (Danskin's theorem), so nothing is d
 
 import collections
 import functools
-from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import jax
@@ -20,16 +19,17 @@ from jgnnlimit._core.aggregation import keep_nan
 from jgnnlimit._core.program import Program, Step, with_rows
 from jgnnlimit._core.traced import is_analytic
 from jgnnlimit._graphs.kernels import kernel_code
-from jgnnlimit._limits.method import Below, Query, Table
-from jgnnlimit._limits.points import MANY_POINTS, Points, nearby_first
-from jgnnlimit._limits.support import corner_count, cover, place, search_dim
+from jgnnlimit._limits.points import MANY_POINTS, Connectivity, Points
+from jgnnlimit._limits.solution import Query, Solution
 from jgnnlimit._limits.suprema.ascent import ascend
-from jgnnlimit._limits.suprema.base import Pool, Supremum, replicate_margin
+from jgnnlimit._limits.suprema.base import Below, Pool, Supremum, replicate_margin
+from jgnnlimit._limits.suprema.support import corner_count, cover, place, search_dim
 from jgnnlimit._models.models import RandomGraphModel
+from jgnnlimit._numerics import nan_max, with_derivative_of
 from jgnnlimit._pytree import PyTree
 from jgnnlimit._reductions.edges import Edges
-from jgnnlimit._reductions.offers import Jumps, Separable, offers
-from jgnnlimit._reductions.tiles import length, map_tiles, nan_max, split, take, with_derivative_of
+from jgnnlimit._reductions.offers import Gaussian, Radius, offers
+from jgnnlimit._reductions.tiles import length, map_tiles, split, take
 from jgnnlimit._reductions.unroll import on_all_pairs
 
 # Each message is also climbed by itself from so many starts, to find a small region where it is positive.
@@ -55,8 +55,6 @@ class Search(Supremum):
     A climb takes `steps` steps inside another climb, and twice as many otherwise.
     """
 
-    is_arranged = False  # Whether nearby points of the pool come together.
-
     def __init__(
         self, count: int, nesting: int, steps: int, starts: int, width: int, smooth_kernel: bool, variant: Variant
     ) -> None:
@@ -67,7 +65,7 @@ class Search(Supremum):
     def fitting(cls, model: RandomGraphModel, program: Program, factor: float) -> Self:
         dim, widths = search_dim(model) or 0, _maxima_by_layer(program)
         width, smooth = max(widths, default=1), is_analytic([kernel_code(model.kernel, model.distribution.dim)])
-        if dim < 3 or (dim == 3 and offers(model.kernel, Jumps)):  # A large pool is dense enough by itself.
+        if dim < 3 or (dim == 3 and offers(model.kernel, Radius)):  # A large pool is dense enough by itself.
             count = max(int(16384 * factor), 64)
             return cls(count, nesting=0, steps=12, starts=1, width=width, smooth_kernel=smooth, variant=Variant())
         # Each nested climb multiplies the work at a point by the width times the steps.
@@ -79,13 +77,16 @@ class Search(Supremum):
         return cls(max(int(count * factor), 64), nesting, steps, starts, width, smooth, Variant())
 
     def points(self, model: RandomGraphModel) -> Points:
-        return _pool(model, self.count, self.variant, self.is_arranged)[0]
+        return self._placed(model)[0]
 
     def units(self, model: RandomGraphModel) -> Array:
         """The places of the pool's points on the cube."""
-        return _pool(model, self.count, self.variant, self.is_arranged)[1]
+        return self._placed(model)[1]
 
-    def tabulate(self, points: Points, sent: Array, query: Query, below: Below) -> tuple[Table, Array | None]:
+    def _placed(self, model: RandomGraphModel) -> tuple[Points, Array]:
+        return _pool(model, self.count, self.variant)  # type: ignore[no-any-return]
+
+    def pool(self, points: Points, sent: Array, query: Query, below: Below) -> tuple[Pool, Array | None]:
         sent = with_rows(sent, self.count)
         table, maxima = _add_peaks(SearchedPool(points, sent, self.units(below.model), self), query, below)
         if maxima is not None and (query.connectivity.has_loop or table.tries_own_point(below.nesting)):
@@ -97,8 +98,8 @@ class Search(Supremum):
         own_point_may_be_exact = np.array(not self.smooth_kernel)
         return [self.replace(variant=Variant(np.float32(k), share, margin, own_point_may_be_exact)) for k in (1, 2)]
 
-    def highest(self, model: RandomGraphModel, values: Callable[[Points, bool], Array]) -> Array:
-        return climb_to_highest(model, self.variant, values)
+    def highest(self, solution: Solution) -> Array:
+        return climb_to_highest(Below.of(solution, solution.program.outputs[-1], self.nesting), self.variant)
 
     def within(self, margin: float) -> Self:
         return self.replace(variant=self.variant._replace(margin=np.float32(margin)))
@@ -106,7 +107,7 @@ class Search(Supremum):
     def fewest_points(self, model: RandomGraphModel, program: Program, step: Step) -> float:
         # A climb needs only a point to start from, unless the kernel has no slope to follow.
         if self.nesting and self.smooth_kernel:
-            return 0 if offers(model.kernel, Separable) else _ANY_POINT
+            return 0 if offers(model.kernel, Gaussian) else _ANY_POINT
         return super().fewest_points(model, program, step)
 
     def size(self, model: RandomGraphModel) -> float:
@@ -125,14 +126,13 @@ def _maxima_by_layer(program: Program) -> list[int]:
     return [width for width in widths.values() if width]
 
 
-@functools.partial(jax.jit, static_argnames=("count", "is_arranged"))
-def _pool(model: RandomGraphModel, count: int, variant: Variant, is_arranged: bool) -> tuple[Points, Array]:
+@functools.partial(jax.jit, static_argnames="count")
+def _pool(model: RandomGraphModel, count: int, variant: Variant) -> tuple[Points, Array]:
     dim = search_dim(model) or 0
     units, first_corner = cover(dim, count, variant.shift), count - corner_count(dim, count)
     points = place(model, units, variant.margin)
     used = (jnp.arange(count) < variant.share * first_corner) | (jnp.arange(count) >= first_corner)
-    pool = points._replace(masses=points.masses * used), units
-    return take(pool, nearby_first(points.latents)) if is_arranged else pool
+    return points._replace(masses=points.masses * used), units
 
 
 class SearchedPool(Pool):
@@ -145,8 +145,8 @@ class SearchedPool(Pool):
     def tries_own_point(self, nesting: int) -> bool:
         return not (nesting and self.search.smooth_kernel)  # A climb is slow to reach a kernel's cusp.
 
-    def is_cheap(self, nesting: int) -> bool:
-        return not nesting and super().is_cheap(nesting)
+    def is_cheap(self, nesting: int, connectivity: Connectivity) -> bool:
+        return not nesting and super().is_cheap(nesting, connectivity)
 
     def best(self, query: Query, below: Below) -> Array:
         return _climbed(self, query, below) if _climbs(query, below) else _best_of_pool(self, query)
@@ -334,16 +334,18 @@ def _first_step(table: SearchedPool, query: Query, model: RandomGraphModel) -> A
 
 
 @jax.jit
-def climb_to_highest(model: RandomGraphModel, variant: Variant, values: Callable[..., Array]) -> Array:
-    """Screen a pool with quick `values(points, exactly, climbing)`, and climb from its best points with exact ones."""
+def climb_to_highest(output: Below, variant: Variant) -> Array:
+    """Screen a pool with quick values of the output, and climb from its best points with exact ones."""
+    model = output.model
     units = cover(search_dim(model) or 0, 4096, variant.shift)
     points = place(model, units, variant.margin)
-    index = _highest_points(values(points, False), points.masses)
+    index = _highest_points(output.sent_at(points, nesting=0), points.masses)
     rows, channels = jnp.arange(index.size), jnp.arange(index.size) % index.shape[1]
 
     def objective(units: Array, climbing: bool = True) -> tuple[Array, Array]:
         points = place(model, units, variant.margin)
-        return jnp.where(points.masses > 0, values(points, True, climbing)[rows, channels], -jnp.inf), units
+        values = output.sent_at(points, nesting=output.nesting, in_climb=climbing)
+        return jnp.where(points.masses > 0, values[rows, channels], -jnp.inf), units
 
     start = units[index.ravel()]
     top = lax.stop_gradient(ascend(objective, start, start, jnp.asarray(0.4), jnp.int32(32 * variant.share**0.25)))

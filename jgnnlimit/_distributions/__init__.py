@@ -1,0 +1,1 @@
+"""The distributions P of the latent points and of the noise."""

@@ -1,0 +1,1 @@
+"""The paper's statements: bounds, the prediction, assumptions, counterparts and equivariance."""
