@@ -18,7 +18,7 @@ from jax import Array
 
 from jgnnlimit._core.aggregation import AggregationOp, Kind
 from jgnnlimit._core.blocks import in_blocks
-from jgnnlimit._core.traced import Code
+from jgnnlimit._core.traced import Code, Traced
 
 LATENTS, NOISE, FEATURES = range(3)  # The numbers of the inputs. The constants and the parameters follow them.
 Values = dict[int, Any]
@@ -80,17 +80,29 @@ class Program(struct.PyTreeNode):
         """The same program without `stop_gradient`, which would halt a gradient ascent towards a supremum."""
         return self.replace(steps=tuple(step._replace(operation=step.operation.with_true_slope) for step in self.steps))
 
-    def with_mean_readout(self) -> "Program":
-        """The same program with one more layer, which takes the mean over all nodes."""
-        pooling = AggregationOp("mean", self.widths[-1], jnp.result_type(float), view="everyone")
-        step = Step(
-            FEATURES + 1 + len(self.constants) + len(self.parameters) + len(self.steps),
-            pooling,
-            self.outputs[-1:],
-            self.depth,
-        )
+    def with_mean_readout(self, function: Traced | None = None) -> "Program":
+        """The same program with one more layer: the mean over all nodes of the output z, or of `function(x, z)`."""
+        arrays = () if function is None else (*function.constants, *function.parameters)
+        first = FEATURES + 1 + len(self.constants) + len(self.parameters)
+
+        def moved(*values: int) -> tuple[int, ...]:
+            """The function's arrays become parameters, and so come before the values of all steps."""
+            return tuple(value + len(arrays) * (value >= first) for value in values)
+
+        steps = [step._replace(output=step.output + len(arrays), inputs=moved(*step.inputs)) for step in self.steps]
+        outputs, per_node, width = moved(*self.outputs), moved(*self.per_node), self.widths[-1]
+        sent, free = outputs[-1], first + len(arrays) + len(steps)
+        if function is not None:
+            steps.append(Step(free, function.code, (*range(first, first + len(arrays)), LATENTS, sent), self.depth))
+            sent, free, per_node = free, free + 1, (*per_node, free)
+            width = function.code.jaxpr.outvars[0].aval.size  # type: ignore[attr-defined]
+        pooling = AggregationOp("mean", width, jnp.result_type(float), view="everyone")
         return self.replace(
-            steps=(*self.steps, step), outputs=(*self.outputs, step.output), widths=(*self.widths, pooling.width)
+            parameters=(*self.parameters, *arrays),
+            steps=(*steps, Step(free, pooling, (sent,), self.depth)),
+            outputs=(*outputs, free),
+            widths=(*self.widths, width),
+            per_node=frozenset(per_node),
         )
 
     def precedes_neighbors(self, value: int) -> bool:

@@ -1,6 +1,7 @@
 """The limit of a network, as users hold it."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jaxtyping import ArrayLike, Float
 
 from jgnnlimit import _checks
 from jgnnlimit._core.program import Program
+from jgnnlimit._core.traced import trace
 from jgnnlimit._layers.forward import Count, Signal, count_on, trace_for_nodes
 from jgnnlimit._layers.network import MPGNN, Layer
 from jgnnlimit._limits.means.multiset import Multiset
@@ -18,7 +20,7 @@ from jgnnlimit._limits.means.rules import MonteCarlo, Rule
 from jgnnlimit._limits.model_solver import ModelSolver
 from jgnnlimit._limits.points import Points
 from jgnnlimit._limits.setup import Setup
-from jgnnlimit._limits.solver import Readout, Solver, check_readout
+from jgnnlimit._limits.solver import Expectation, Readout, Solver, check_readout
 from jgnnlimit._limits.status.causes import Status, explain
 from jgnnlimit._limits.whole_graph import WholeGraphSolver, as_signal
 from jgnnlimit._models.models import RandomGraphModel
@@ -129,6 +131,28 @@ class Limit(Setup):
         warning then says why.
         """
         return _unless_unresolved(*self.solver.readout(check_readout(kind)), np.nan)
+
+    def expect(self, fn: Callable[[Array, Array], ArrayLike]) -> Expectation:
+        """The mean of `fn(x, z)`, a number or an array, over P and the noise, where z is the limit's output at x.
+
+        For a loss at one node, this is the loss at infinite size. It works under `jit`, `vmap` and `grad`.
+
+        Examples:
+            >>> lim = jg.limit(jg.Conv(lambda z: z), jg.RandomGraphModel(lambda x, y: 1.0, jg.Uniform(1)), lambda x: x)
+            >>> round(float(lim.expect(lambda x, z: 12 * (z[0] - x[0]) ** 2).value), 4)  # x has the variance 1 / 12.
+            1.0
+        """
+        shapes = []
+
+        def as_row(x: Array, z: Array) -> Array:
+            value = _checks.floating(fn(x, z))
+            shapes.append(value.shape)
+            return value.reshape(1, -1)
+
+        output = jax.ShapeDtypeStruct(self.program.widths[-1:], jnp.result_type(self.point.dtype, 1.0))
+        found, status = self.solver.mean_of(trace(jax.tree_util.Partial(as_row), self.point, output))
+        errors = _unless_unresolved(found.error, status, np.inf)
+        return Expectation(found.value.reshape(shapes[0]), errors.reshape(shapes[0]))
 
     def _points(self, x: ArrayLike, noise: ArrayLike | None, needs_noise: bool) -> Points:
         if np.shape(x)[-1:] != self.point.shape or not np.size(x):

@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float, PRNGKeyArray
@@ -31,7 +30,7 @@ from jgnnlimit._layers.forward import Count, Signal, count_on, trace_for_nodes
 from jgnnlimit._layers.network import MPGNN, Layer
 from jgnnlimit._limits.points import Points
 from jgnnlimit._limits.setup import Setup
-from jgnnlimit._limits.solver import Readout, Solver, check_readout, once, precision
+from jgnnlimit._limits.solver import Expectation, Readout, Solver, check_readout, is_certain_event, once, precision
 from jgnnlimit._limits.status import derivatives
 from jgnnlimit._models.mean_weight import mean_weight
 from jgnnlimit._models.models import RandomGraphModel
@@ -43,18 +42,6 @@ _FEW_NODES = 100  # If fewer carry a mean, it depends on a tail that the sample 
 _MOST_SAMPLES, _MOST_EDGES = 1 << 26, 1 << 28
 _WORK_OF_A_NODE = 2500  # A sampled node takes about as long as so many pairs of a limit function.
 _NO_MAXIMUM = "at bounded degree a maximum over all nodes is set by ever rarer neighbourhoods, which no sample shows"
-
-
-class Expectation(struct.PyTreeNode):
-    """A mean under a local limit.
-
-    Attributes:
-        value: The mean, in the shape that the function returns.
-        error: The standard error of each entry. It is infinite where the sample cannot tell.
-    """
-
-    value: Array
-    error: Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -331,5 +318,7 @@ def _summarise(values: Array, on_smaller: Array) -> tuple[Expectation, Array, Ar
     shares = magnitudes / magnitudes.sum((0, 1))
     effective_nodes, nonzero = 1 / (shares**2).sum((0, 1)), (magnitudes > 0).sum((0, 1))
     rests_on_few = effective_nodes < jnp.minimum(_FEW_NODES, nonzero / _FEW_NODES)
+    # An event that none of N nodes shows may have a probability of up to 3 / N, at the level of 95%.
+    error += is_certain_event(value) * (error == 0) * 3 / (values.shape[0] * values.shape[1])
     error = jnp.where(depends_on_size | rests_on_few, jnp.inf, error + rounding)
     return Expectation(value, error), depends_on_size, rests_on_few

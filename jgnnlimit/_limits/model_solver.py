@@ -18,12 +18,13 @@ from jax import Array
 from jgnnlimit import _checks
 from jgnnlimit._core.extended_range import in_extended_range
 from jgnnlimit._core.program import Program, with_rows
+from jgnnlimit._core.traced import Traced, may_jump
 from jgnnlimit._limits.means.multiset import Multiset
 from jgnnlimit._limits.means.rules import Rule
 from jgnnlimit._limits.methods import Methods, solve
 from jgnnlimit._limits.points import Points, reordered, visits_only_reach
 from jgnnlimit._limits.solution import Nodes, Solution
-from jgnnlimit._limits.solver import Readout, Solver, once, rounding
+from jgnnlimit._limits.solver import Expectation, Readout, Solver, is_certain_event, once, rounding
 from jgnnlimit._limits.status import derivatives, settling
 from jgnnlimit._limits.status.causes import Cause, Status, explain, in_layer, overall, worst
 from jgnnlimit._limits.status.check_sample import CheckSample
@@ -94,9 +95,7 @@ class ModelSolver(Solver):
 
     def readout(self, kind: Readout) -> tuple[Array, Status]:
         if kind == "mean":
-            values, status = self._mean._with_status(self._any_point)
-            (values,) = derivatives.at_points([values], self._mean.as_written, self.model, self._any_point, [-1])
-            return self._mean._unless_refused(values[0]), status
+            return self._mean._pooled()
         values = derivatives.of_supremum(self._highest(self.methods, self.solution), self.as_written, self.model)
         grows: Any = False
         if self._short_of_edge:
@@ -111,6 +110,15 @@ class ModelSolver(Solver):
         values, status = self.readout(kind)
         others = [self._highest(*each)[0] for each in self._replicates]
         return self._estimate(values, others), worst([status, self._findings])
+
+    def mean_of(self, function: Traced) -> tuple[Expectation, Status]:
+        solver = self._with_mean_readout(function)
+        values, status = solver._pooled()
+        others = [row[0] for row in solver.replicated(self._any_point)]
+        errors = jax.vmap(solver._estimate)(*jax.lax.stop_gradient((values, others)))
+        if others and may_jump([function.code]):  # An event may lie between the rule's nodes.
+            errors += is_certain_event(values) * 3 / solver.methods.mean.size(self.model)
+        return Expectation(values, errors), worst([status, solver._findings])
 
     def coarse(self) -> "ModelSolver | None":
         if self.rule is not None or self.program.uses("apply") or self._work() < _CHEAP:
@@ -264,12 +272,21 @@ class ModelSolver(Solver):
 
     @once
     def _mean(self) -> "ModelSolver":
-        """The solver of the same network with one more layer, which takes the mean over all nodes."""
+        return self._with_mean_readout()
+
+    def _with_mean_readout(self, function: Traced | None = None) -> "ModelSolver":
+        """The solver of the same network with one more layer, which takes a mean over all nodes."""
 
         def program_for(count: int) -> Program:
-            return self.program_for(count).with_mean_readout()
+            return self.program_for(count).with_mean_readout(function)
 
         return ModelSolver(program_for, self.model, self.rule, self.resolution, self.refinements, self.rough)
+
+    def _pooled(self) -> tuple[Array, Status]:
+        """The output of a network that ends in a pooling."""
+        values, status = self._with_status(self._any_point)
+        (values,) = derivatives.at_points([values], self.as_written, self.model, self._any_point, [-1])
+        return self._unless_refused(values[0]), status
 
     @property
     def _any_point(self) -> Points:

@@ -5,14 +5,29 @@ from typing import Any, Generic, Literal, TypeVar
 
 import jax
 import numpy as np
+from flax import struct
 from jax import Array
 
+from jgnnlimit._core.traced import Traced
 from jgnnlimit._limits.points import Points
 from jgnnlimit._limits.status.causes import Status
 from jgnnlimit._numerics import nan_max
 
 Readout = Literal["mean", "max"]
 Result = TypeVar("Result")
+
+
+class Expectation(struct.PyTreeNode):
+    """A mean over a typical node.
+
+    Attributes:
+        value: The mean, in the shape that the function returns.
+        error: For each entry, an estimate of its error; under a local limit, its standard error. It is infinite where
+            the limit cannot tell.
+    """
+
+    value: Array
+    error: Array
 
 
 class Solver:
@@ -43,6 +58,10 @@ class Solver:
 
     def readout_error(self, kind: Readout) -> tuple[Array, Status]:
         return rounding(self.readout(kind)[0]), None
+
+    def mean_of(self, function: Traced) -> tuple[Expectation, Status]:
+        """The mean of `function(x, z)`, which returns one row."""
+        raise NotImplementedError
 
     def coarse(self) -> "Solver | None":
         """A far cheaper limit to try first, if there is one."""
@@ -96,6 +115,11 @@ def check_readout(kind: Readout) -> Readout:
 
 def pool(outputs: Array, kind: Readout) -> Array:
     return outputs.mean(0) if kind == "mean" else nan_max(outputs, 0)
+
+
+def is_certain_event(means: Any) -> Any:
+    """Which means look like the probability of an event that no point has shown, or that all have."""
+    return (means == 0) | (abs(means - 1) <= 16 * precision(means.dtype))
 
 
 def rounding(values: Any) -> Any:

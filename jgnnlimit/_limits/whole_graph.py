@@ -2,16 +2,18 @@
 
 from collections.abc import Sequence
 
+import jax
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jgnnlimit import _checks
 from jgnnlimit._core.program import LATENTS, Program
+from jgnnlimit._core.traced import Traced
 from jgnnlimit._graphs.on_graph import check_attention, run_on_graph
 from jgnnlimit._layers.forward import Signal
 from jgnnlimit._limits.points import Points
-from jgnnlimit._limits.solver import Readout, Solver, pool
+from jgnnlimit._limits.solver import Expectation, Readout, Solver, pool, rounding
 from jgnnlimit._models.subgraphs import WholeGraphModel
 from jgnnlimit._numerics import look_up
 from jgnnlimit._pytree import PyTreeObject
@@ -52,3 +54,7 @@ class WholeGraphSolver(Solver):
 
     def readout(self, kind: Readout) -> tuple[Array, None]:
         return pool(self.features[-1], kind), None
+
+    def mean_of(self, function: Traced) -> tuple[Expectation, None]:
+        values = jax.vmap(function)(self.model.graph.latents, self.features[-1])[:, 0]
+        return Expectation(values.mean(0), jax.vmap(rounding, 1)(values)), None
