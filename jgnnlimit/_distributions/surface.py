@@ -90,7 +90,7 @@ class Surface(Continuous, Cube):
         face_key, place_key = jax.random.split(key)
         areas = self.areas()
         face = draw_labels(face_key, areas / areas.sum(), n)
-        return self._on_faces(face, *jax.random.uniform(place_key, (2, n), self.vertices.dtype))
+        return self._on_faces(face, *jax.random.uniform(place_key, (n, 2), self.vertices.dtype).T)
 
     def locate(self, unit: Array) -> tuple[Array, Array]:
         """The face in whose strip each point of the square lies, and how far across that strip."""

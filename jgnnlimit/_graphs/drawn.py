@@ -48,7 +48,7 @@ class BlockGraph(LatentGraph):
 
     def as_edges(self, loops: bool | None = None) -> Edges:
         options = self._edge_options(loops)
-        return BlockEdges(self.kernel, self.atoms, self.labels, self.real_nodes(), **options)
+        return BlockEdges(self.kernel, self.atoms, self.labels, self.node_mask, **options)
 
     def _reorder(self, order: Array) -> Self:
         return self.replace(labels=self.labels[order], noise=None if self.noise is None else self.noise[order])
@@ -62,7 +62,7 @@ class MergedBlocks(Graph):
 
     def as_edges(self, loops: bool | None = None) -> Edges:
         weights = on_all_pairs(self.blocks.kernel, self.latents, self.latents).astype(self.dtype)
-        counts = jax.ops.segment_sum(self.blocks.real_nodes().astype("int32"), self.blocks.labels, self.size)
+        counts = jax.ops.segment_sum(self.blocks.node_mask.astype("int32"), self.blocks.labels, self.size)
         # Entry [a, b] is the number of neighbours that a node of block a has in block b.
         neighbors = jnp.maximum(counts - (0 if self.self_loops else jnp.eye(self.size, dtype="int32")), 0)
         return DenseEdges(weights, jnp.broadcast_to(neighbors, weights.shape).astype(weights.dtype))
@@ -83,7 +83,7 @@ class BernoulliGraph(LatentGraph):
 
     def as_edges(self, loops: bool | None = None) -> Edges:
         nodes = self.latents, jnp.arange(self.size, dtype="int32"), self.tags
-        return BernoulliEdges(self.kernel, nodes, nodes, self.real_nodes(), self.sparsity, **self._edge_options(loops))
+        return BernoulliEdges(self.kernel, nodes, nodes, self.node_mask, self.sparsity, **self._edge_options(loops))
 
     def _pairs(self) -> tuple[Array, Array | None]:
         edges = self.as_edges()

@@ -41,18 +41,24 @@ class Graph(PyTreeObject):
     self_loops: bool
     noise: Array | None = None
     mesh: Mesh | None = None
-    count: Array | None = None  # Nodes from here on are padding.
+    count: Array | None = None  # Nodes from here on are padding. A count above the size marks a failed draw.
     # In a user's own graph that has latent points, this holds the nodes' numbers, with shape (n, 1).
     numbers: Array | None = None
     sparsity: Array | None = None  # α, if the edges were drawn with probability α W.
 
     @property
     def size(self) -> int:
-        """The number of nodes."""
+        """The number of nodes, with any padding."""
         return len(self.latents)
+
+    @property
+    def node_mask(self) -> Bool[Array, " n"]:
+        """True at the real nodes, and False at the padding of `sample(key, n, pad_to=...)`."""
+        return jnp.ones(self.size, bool) if self.count is None else jnp.arange(self.size) < self.count
 
     def to_dense(self) -> "DenseGraph":
         """The same graph as a matrix, for up to 32,768 nodes."""
+        self.check_unpadded("to_dense")
         if self.size > LARGEST_DENSE:
             raise ValueError(
                 f"to_dense needs {4e-9 * self.size**2:,.0f} GB for n = {self.size}, and stops at n = {LARGEST_DENSE}; "
@@ -63,12 +69,14 @@ class Graph(PyTreeObject):
 
     def to_scipy(self) -> "scipy.sparse.csr_array":
         """The weights as a sparse matrix, whose row i holds node i's neighbours. A weight of 0 is left out."""
+        self.check_unpadded("to_scipy")
         matrix = self._entries()
         matrix.eliminate_zeros()
         return matrix
 
     def to_edge_index(self) -> EdgeList:
         """The edges as PyTorch Geometric takes them. A neighbour of weight 0 is listed, as it counts in a mean."""
+        self.check_unpadded("to_edge_index")
         entries = self._entries().tocoo()
         return EdgeList(np.stack([entries.col, entries.row]).astype(np.int64), entries.data)
 
@@ -93,6 +101,7 @@ class Graph(PyTreeObject):
 
     def relabel(self, permutation: Int[ArrayLike, " n"]) -> Self:
         """The graph in which node i is called `permutation[i]`. Features follow as `z[argsort(permutation)]`."""
+        self.check_unpadded("relabel")
         permutation = jnp.asarray(permutation)
         wrong = _checks.is_concrete(permutation) and not np.array_equal(np.sort(permutation), np.arange(self.size))
         if wrong or permutation.shape != (self.size,):
@@ -103,9 +112,15 @@ class Graph(PyTreeObject):
         """The same graph, with the rows of its n² work shared among `devices`, by default all of them."""
         return self.replace(mesh=Mesh(np.array(jax.devices() if devices is None else devices), ("rows",)))
 
-    def real_nodes(self) -> Array:
-        """For each node, whether it is part of the graph and not padding."""
-        return jnp.ones(self.size, bool) if self.count is None else jnp.arange(self.size) < self.count
+    def filled(self, rows: Array) -> Array:
+        """These rows of the nodes, with node 0's in place of the padding's, where a function might give NaN."""
+        if self.count is None:
+            return rows
+        return jnp.where(self.node_mask[:, None], rows, rows[:1]) * jnp.where(self.count > self.size, jnp.nan, 1)
+
+    def check_unpadded(self, task: str) -> None:
+        if self.count is not None:
+            raise ValueError(f"{task} would take the padding for nodes; sample the graph without pad_to")
 
     @property
     def dtype(self) -> np.dtype:
@@ -184,7 +199,7 @@ class LatentGraph(Graph):
 
     def as_edges(self, loops: bool | None = None) -> Edges:
         points = self.latents, self.latents
-        return KernelEdges(self.kernel, *points, self.real_nodes(), side=self.side, **self._edge_options(loops))
+        return KernelEdges(self.kernel, *points, self.node_mask, side=self.side, **self._edge_options(loops))
 
     def _edge_options(self, loops: bool | None) -> dict[str, Any]:
         return {"skip_self": not (self.self_loops if loops is None else loops), "active": self.count, "mesh": self.mesh}

@@ -5,8 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from jgnnlimit import _checks
 from jgnnlimit._core.aggregation import AggregationOp, EdgeView, has_loops, reduce_over
 from jgnnlimit._core.program import LATENTS, NOISE, Program, Step, Values, with_rows
 from jgnnlimit._graphs.drawn import BlockGraph, MergedBlocks
@@ -55,8 +57,10 @@ def with_sparsity(graph: Graph, sparsity_at: Callable[[int], Any]) -> Graph:
     return graph.with_fields(sparsity=jnp.where(is_drawn, sparsity, 1))
 
 
-def check_attention(program: Program, graph: Graph, values: Values) -> None:
-    """Raise an error if the NaN in an output comes from a negative attention coefficient."""
+def explain_nan(outputs: Array, program: Program, graph: Graph, values: Values) -> None:
+    """Outside `jit`, raise an error if a NaN in the program's outputs has a cause that can be named."""
+    if not (_checks.is_concrete(outputs) and np.isnan(outputs).any()):
+        return
     graphs = _by_layer(program, graph)
 
     def aggregate(step: Step, values: Values) -> Array:
@@ -87,24 +91,23 @@ def neighbor_count(size: Any, self_loops: bool, view: EdgeView | None) -> int:
 @jax.jit
 def aggregate_on(graph: Graph, aggregation: AggregationOp, sent: Array, *operands: Array) -> Array:
     """One row for each node, or a single row if the aggregation is a pooling."""
-    sent = with_rows(sent, graph.size)
-    if graph.count is not None:
-        # A padding node aggregates to 0, whose message may be a NaN that would reach every node. It sends node 0's.
-        sent = jnp.where(graph.real_nodes()[:, None], sent, sent[:1])
+    edges, sent = _edges(graph, aggregation), graph.filled(with_rows(sent, graph.size))
+    if aggregation.reduce == "apply" and not isinstance(edges, SparseEdges):
+        graph.check_unpadded("an Aggregation")
     # On a GPU the default precision rounds products to ten bits, more than the errors being measured.
     with jax.default_matmul_precision("highest"):
-        result = reduce_over(_edges(graph, aggregation), aggregation, sent, operands)
-    if aggregation.reduce != "all_pairs":
-        return result
-    pairs = neighbor_count(graph.size if graph.count is None else graph.count, graph.self_loops, aggregation.view)
-    return (result / pairs / (1 if graph.sparsity is None else graph.sparsity)).astype(result.dtype)
+        result = reduce_over(edges, aggregation, sent, operands)
+    if aggregation.reduce == "all_pairs":
+        pairs = neighbor_count(graph.size if graph.count is None else graph.count, graph.self_loops, aggregation.view)
+        result = (result / pairs / (1 if graph.sparsity is None else graph.sparsity)).astype(result.dtype)
+    return result if aggregation.is_pooling else graph.filled(result)
 
 
 def _edges(graph: Graph, aggregation: AggregationOp) -> Edges:
     """The graph's edges as this aggregation sees them: under its view, and perhaps reversed or without weights."""
     if aggregation.view == "everyone" or aggregation.is_pooling:
         targets = 1 if aggregation.is_pooling else graph.size
-        return EveryoneEdges(targets, graph.real_nodes().astype(aggregation.dtype), graph.count)
+        return EveryoneEdges(targets, graph.node_mask.astype(aggregation.dtype), graph.count)
     edges = graph.as_edges(None if aggregation.view is None else aggregation.view != "no_loops")
     if aggregation.reverse:
         edges = _reversed(edges)

@@ -21,8 +21,9 @@ from jgnnlimit._core.neighborhood import Neighborhood
 from jgnnlimit._core.program import FEATURES, LATENTS, NOISE, Program, naming
 from jgnnlimit._core.tracing import record, trace_program
 from jgnnlimit._graphs.graphs import DenseGraph, Graph
-from jgnnlimit._graphs.on_graph import aggregate_on, neighbor_count, run_on_graph
+from jgnnlimit._graphs.on_graph import aggregate_on, explain_nan, neighbor_count, run_on_graph
 from jgnnlimit._layers.functions import check_not_training
+from jgnnlimit._pytree import Function
 
 Signal = Callable[..., Array]
 # For a view of the edges, the number of neighbours that an `Aggregation` layer is handed.
@@ -45,6 +46,21 @@ def trace_for_graph(net: Network, graph: Graph, features: Array) -> Program:
     """The layers see all of the graph's rows at once, so they may also mix them."""
     inputs = jax.tree.map(lambda rows: jax.ShapeDtypeStruct(rows.shape, rows.dtype), (graph.latents, None, features))
     return _trace(net, None, inputs, graph.dtype, count_on(graph.size, graph.self_loops), one_node=False)
+
+
+def run_on_padded(net: Network, graph: Graph, features: Array) -> list[Array]:
+    """The features at each depth, which are 0 at the padding. A layer that mixed rows would see it, and is refused."""
+    rows = graph.latents, graph.filled(features)  # The features take the place of a node's noise.
+    shapes = [jax.ShapeDtypeStruct((1, part.shape[1]), part.dtype) for part in rows]
+    program = trace_for_nodes(net, Function(_second), shapes, graph.dtype, count_on(graph.size, graph.self_loops))
+    inputs = dict(zip((LATENTS, NOISE), rows, strict=True))
+    outputs = run_on_graph(program, graph, inputs, program.outputs)
+    explain_nan(outputs[-1], program, graph, inputs)
+    return [jnp.where(graph.node_mask[:, None], each, 0) for each in outputs]
+
+
+def _second(x: Array, features: Array) -> Array:
+    return features
 
 
 def run_without_tracing(net: Network, graph: Graph, features: Array) -> list[Array]:
@@ -81,8 +97,8 @@ def trace_for_nodes(
                 return _trace(net, signal, inputs, weight_dtype, count, one_node=True, psi_at_target=True)
             return program
     raise ValueError(
-        f"layers[{mixing}] mixes the rows of different nodes, or uses their number, so its limit would depend on the "
-        'points asked for. To pool over the nodes, use neighbors.view("everyone").mean(psi) or .max(psi)'
+        f"layers[{mixing}] mixes the rows of different nodes, or uses their number, so it has no limit, and would "
+        'see any padding. To pool over the nodes, use neighbors.view("everyone").mean(psi) or .max(psi)'
     )
 
 

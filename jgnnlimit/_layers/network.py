@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Callable, Sequence
 
 import jax
-import numpy as np
 from flax import nnx
 from jax import Array
 from jaxtyping import ArrayLike, Float
@@ -14,8 +13,8 @@ from jgnnlimit._core.neighborhood import Neighborhood
 from jgnnlimit._core.program import FEATURES, LATENTS
 from jgnnlimit._core.tracing import NoFixedSteps
 from jgnnlimit._graphs.graphs import Graph
-from jgnnlimit._graphs.on_graph import check_attention, run_on_graph
-from jgnnlimit._layers.forward import run_without_tracing, trace_for_graph
+from jgnnlimit._graphs.on_graph import explain_nan, run_on_graph
+from jgnnlimit._layers.forward import run_on_padded, run_without_tracing, trace_for_graph
 from jgnnlimit._layers.functions import attach
 
 
@@ -144,6 +143,8 @@ class MPGNN(nnx.Module):
         # The kernel and the layers are traced at each call, so that compiled code never holds a stale closure. The
         # `program` lists the layers' steps, and its outputs are the features at each depth.
         graph = graph.traced()
+        if graph.count is not None:
+            return tuple(run_on_padded(self, graph, z))
         try:
             program = trace_for_graph(self, graph, z)
         except NoFixedSteps:
@@ -151,8 +152,7 @@ class MPGNN(nnx.Module):
             return tuple(run_without_tracing(self, graph, z))
         inputs = {LATENTS: graph.latents, FEATURES: z}
         outputs = run_on_graph(program, graph, inputs, program.outputs if every_depth else program.outputs[-1:])
-        if _checks.is_concrete(outputs) and np.isnan(outputs[-1]).any():
-            check_attention(program, graph, inputs)  # This raises if a negative attention coefficient is the cause.
+        explain_nan(outputs[-1], program, graph, inputs)
         return tuple(outputs)
 
 

@@ -1,14 +1,12 @@
 """How far the network on a graph is from its limit."""
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from jgnnlimit import _checks
 from jgnnlimit._core.program import LATENTS, NOISE
 from jgnnlimit._graphs.graphs import Graph
-from jgnnlimit._graphs.on_graph import check_attention, outputs_from_latents, with_sparsity
+from jgnnlimit._graphs.on_graph import explain_nan, outputs_from_latents, with_sparsity
 from jgnnlimit._limits.limit import Limit
 from jgnnlimit._limits.local_limit import LocalLimit
 from jgnnlimit._limits.setup import Setup
@@ -43,9 +41,12 @@ def outputs_on(lim: Setup, graph: Graph) -> Array:
     if any(step.operation.reduce == "all_pairs" for step in program.aggregations):
         graph = with_sparsity(graph, lim.model.sparsity_at)
     outputs = outputs_from_latents(program, graph)
-    if _checks.is_concrete(outputs) and np.isnan(outputs).any():
-        check_attention(program, graph, {LATENTS: graph.latents, NOISE: noise})
-    return outputs
+    explain_nan(outputs, program, graph, {LATENTS: graph.latents, NOISE: noise})
+    return graph.filled(outputs)
+
+
+def _limit_at_nodes(lim: Limit | LocalLimit, graph: Graph) -> Array:
+    return graph.filled(lim(latents_of(lim, graph), noise_of(lim, graph)))
 
 
 def mae(lim: Limit | LocalLimit, graph: Graph) -> Float[Array, ""]:
@@ -65,12 +66,13 @@ def mae(lim: Limit | LocalLimit, graph: Graph) -> Float[Array, ""]:
         >>> bool(jg.mae(lim, model.sample(jax.random.key(0), 10_000)) < 0.01)
         True
     """
-    return largest_difference(outputs_on(lim, graph), lim(latents_of(lim, graph), noise_of(lim, graph)))
+    return largest_difference(outputs_on(lim, graph), _limit_at_nodes(lim, graph))
 
 
 def pooled_error(lim: Limit | LocalLimit, graph: Graph, *, readout: Readout = "mean") -> Float[Array, ""]:
     """The largest absolute error of the "mean" or "max" readout of the limit's network on `graph`."""
-    return largest_difference(pool(outputs_on(lim, graph), check_readout(readout)), lim.readout(readout))
+    pooled = pool(outputs_on(lim, graph), check_readout(readout), graph.node_mask)
+    return largest_difference(pooled, lim.readout(readout))
 
 
 def agreement(lim: Limit | LocalLimit, graph: Graph) -> Float[Array, ""]:
@@ -89,8 +91,8 @@ def agreement(lim: Limit | LocalLimit, graph: Graph) -> Float[Array, ""]:
     """
     outputs = outputs_on(lim, graph)
     check_classes(lim)
-    values = lim(latents_of(lim, graph), noise_of(lim, graph))
-    share = (outputs.argmax(1) == values.argmax(1)).sum().astype(float) / graph.size
+    values = _limit_at_nodes(lim, graph)
+    share = (outputs.argmax(1) == values.argmax(1)).sum(where=graph.node_mask).astype(float) / graph.node_mask.sum()
     return jnp.where(jnp.isnan(outputs).any() | jnp.isnan(values).any(), jnp.nan, share)
 
 

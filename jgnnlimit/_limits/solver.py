@@ -113,8 +113,9 @@ def check_readout(kind: Readout) -> Readout:
     return kind
 
 
-def pool(outputs: Array, kind: Readout) -> Array:
-    return outputs.mean(0) if kind == "mean" else nan_max(outputs, 0)
+def pool(outputs: Array, kind: Readout, node_mask: Array) -> Array:
+    """The readout of outputs whose padding repeats a real row."""
+    return outputs.mean(0, where=node_mask[:, None]) if kind == "mean" else nan_max(outputs, 0)
 
 
 def is_certain_event(means: Any) -> Any:

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 
 import jax
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from jgnnlimit import _checks
 from jgnnlimit._core.program import LATENTS, Program
 from jgnnlimit._core.traced import Traced
-from jgnnlimit._graphs.on_graph import check_attention, run_on_graph
+from jgnnlimit._graphs.on_graph import explain_nan, run_on_graph
 from jgnnlimit._layers.forward import Signal
 from jgnnlimit._limits.points import Points
 from jgnnlimit._limits.solver import Expectation, Readout, Solver, pool, rounding
@@ -46,14 +45,13 @@ class WholeGraphSolver(Solver):
             {LATENTS: model.graph.latents},
         )
         self.features = run_on_graph(program, model.graph, dict(inputs), program.outputs)  # At each depth.
-        if self.is_concrete and np.isnan(self.features[-1]).any():
-            check_attention(program, model.graph, inputs)
+        explain_nan(self.features[-1], program, model.graph, inputs)
 
     def outputs(self, points: Points, depths: Sequence[int] = (-1,), *, quickly: bool = False) -> list[Array]:
         return [look_up(self.features[depth], points.latents[:, 0]) for depth in depths]
 
     def readout(self, kind: Readout) -> tuple[Array, None]:
-        return pool(self.features[-1], kind), None
+        return pool(self.features[-1], kind, self.model.graph.node_mask), None
 
     def mean_of(self, function: Traced) -> tuple[Expectation, None]:
         values = jax.vmap(function)(self.model.graph.latents, self.features[-1])[:, 0]

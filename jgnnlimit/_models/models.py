@@ -62,9 +62,14 @@ class Bernoulli(PyTreeObject):
                 raise ValueError("pass either sparsity or mean_degree, as each decides the other")
             self.mean_degree = _static(_checks.positive(mean_degree, "mean_degree"))
 
-    def at(self, n: int) -> float | Array:
+    def at(self, n: Any) -> float | Array:
         """The sparsity at n nodes. With `mean_degree` this is 1, and only the model's `sparsity_at` knows α."""
-        return _sparsity(self.sparsity(n)) if callable(self.sparsity) else self.sparsity
+        if not callable(self.sparsity):
+            return self.sparsity
+        try:  # As a traced integer, n would overflow in n².
+            return _sparsity(self.sparsity(n if _checks.is_concrete(n) else jnp.asarray(n, float)))
+        except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
+            raise ValueError("n is traced, so the sparsity function must use jax.numpy, as in jnp.log(n)") from error
 
 
 def _sparsity(value: Any) -> Any:
@@ -90,21 +95,39 @@ class Model(PyTreeObject):
 
     edges: Bernoulli | None = None
     noise: Distribution | None = None
-    # `for_size` sets this bound on an edge's probability if `draw` is to list the edges, which rules out padding.
+    # `for_size` sets this bound on an edge's probability if `draw` is to list the edges.
     largest_chance: float | None = None
     is_directed = False  # Whether a node may hear another that does not hear it.
     is_pointwise = False  # Whether a node's neighbours all tend to the node itself.
     size_symbol = "n"  # What a size is called in tables and messages.
     full_size: float = math.inf  # The size at which a draw is the limit itself.
 
-    def sample(self, key: PRNGKeyArray, n: int) -> Graph:
-        """Draw a graph of n nodes. The result is a pure function of `key` and n."""
-        n = self.checked_size(n)
+    def sample(self, key: PRNGKeyArray, n: int | Array, *, pad_to: int | None = None) -> Graph:
+        """Draw a graph of n nodes. The result is a pure function of the arguments.
+
+        With `pad_to`, the graph has that many nodes, of which `graph.node_mask` marks the first n as real. Its shapes
+        then do not depend on n, which may be traced. Networks give 0 at the padding, and poolings and `mae` ignore it.
+        Under `jit`, an n below 2 or above `pad_to` makes them NaN. The real nodes are those drawn without padding,
+        and so are their edges, except that a list of Bernoulli edges may be another draw from the same law.
+        """
+        size = self.checked_size(n if pad_to is None else _checks.integer(pad_to, "pad_to", minimum=2))
         if not isinstance(key, jax.Array | np.ndarray):
             raise TypeError(f"call sample(key, n) with a key such as jax.random.key(0), got {key!r}")
-        return self.with_own_functions(_draw(self.traced(n).for_size(n), key, n, self.sparsity_at(n)))
+        model = self.traced(size).for_size(size)
+        if pad_to is None:
+            return self.with_own_functions(_draw(model, key, size, None, self.sparsity_at(size)))
+        if _checks.is_concrete(n):
+            n = _checks.integer(n, f"n, with pad_to={size},", minimum=2, maximum=size)
+        elif jnp.ndim(n) or not jnp.issubdtype(jnp.result_type(n), jnp.integer):
+            raise TypeError(f"n must be one integer, got {jax.typeof(n)}")
+        count = jnp.where((n >= 2) & (n <= size) & self.can_pad(key, size), n, size + 1).astype("int32")
+        return self.with_own_functions(_draw(model, key, size, count, self.sparsity_at(n)))
 
-    def checked_size(self, n: int) -> int:
+    def can_pad(self, key: Array, size: int) -> bool | Array:
+        """Whether the first nodes of a draw of `size` stand for a smaller draw. Outside `jit`, raise if they do not."""
+        return True
+
+    def checked_size(self, n: Any) -> int:
         if _checks.integer(n, "n", minimum=2) > _MOST_NODES:
             raise ValueError(f"n must be at most 2^28, got {n}")
         return int(n)
@@ -116,7 +139,7 @@ class Model(PyTreeObject):
         """The number of nodes in a draw of size n."""
         return n
 
-    def sparsity_at(self, n: int) -> float | Array | None:
+    def sparsity_at(self, n: Any) -> float | Array | None:
         """The sparsity α(n), or None for a graph without Bernoulli edges."""
         return None if self.edges is None else self.edges.at(n)
 
@@ -161,8 +184,8 @@ class Model(PyTreeObject):
 
 
 @functools.partial(jax.jit, static_argnames="size")
-def _draw(model: Model, key: Array, size: int, sparsity: Array | None) -> Graph:
-    return model.draw(key, size, None, sparsity)
+def _draw(model: Model, key: Array, size: int, count: Array | None, sparsity: Array | None) -> Graph:
+    return model.draw(key, size, count, sparsity)
 
 
 class RandomGraphModel(Model):
@@ -212,18 +235,29 @@ class RandomGraphModel(Model):
         if edges is not None and edges.mean_degree is not None:
             self._mean_weight = mean_weight(self.kernel, self.distribution)
 
-    def sparsity_at(self, n: int) -> float | Array | None:
+    def sparsity_at(self, n: Any) -> float | Array | None:
         if self.edges is None or self.edges.mean_degree is None or self._ceiling is None:
             return super().sparsity_at(n)
         # Only α W must stay at most 1, not α itself. That holds from `min_n` nodes on, with 1e-6 allowed for rounding.
         degree = self.edges.mean_degree
         min_n = degree * self._ceiling / self._mean_weight
+        if not _checks.is_concrete(n):
+            return jnp.where(min_n > n * (1 + 1e-6), jnp.nan, degree / (jnp.maximum(n, min_n) * self._mean_weight))
         if min_n > n * (1 + 1e-6):
             raise ValueError(
                 f"a mean degree of {degree:g} on {n} nodes needs edge probabilities of up to {min_n / n:.3g}, above 1; "
                 f"lower it, or take at least {math.ceil(min_n * (1 - 1e-6))} nodes"
             )
         return degree / (max(n, min_n) * self._mean_weight)
+
+    def can_pad(self, key: Array, size: int) -> bool | Array:
+        # A user's sampler may depend on n, as one that sorts or stratifies its points does.
+        samplers = [each for each in (self.distribution, self.noise) if each and each.traced(size).layout_dim is None]
+        half = size // 2
+        is_nested = [jnp.allclose(each.sample(key, size)[:half], each.sample(key, half)) for each in samplers]
+        if _checks.is_concrete(is_nested) and not all(is_nested):
+            raise ValueError("pad_to needs a sampler whose longer draws start with its shorter ones, for the same key")
+        return functools.reduce(jnp.logical_and, is_nested, True)
 
     def for_size(self, n: int) -> Self:
         if self.edges is None:

@@ -44,7 +44,7 @@ class NeighborSampling(WholeGraphModel):
         self.full_size = int(degrees.max())
         self._by_degree = jnp.asarray(np.argsort(-degrees, kind="stable"), "int32")
 
-    def sample(self, key: PRNGKeyArray, k: int | Sequence[int]) -> Graph:
+    def sample(self, key: PRNGKeyArray, k: int | Sequence[int]) -> Graph:  # type: ignore[override]
         """Draw the edges, in time linear in their number.
 
         Args:

@@ -86,8 +86,10 @@ class PointCloud(RandomGraphModel):
             )
         return super().smallest_size()
 
-    def sample(self, key: PRNGKeyArray, n: int) -> Graph:
+    def sample(self, key: PRNGKeyArray, n: int | Array, *, pad_to: int | None = None) -> Graph:
         """Draw a cloud of n nodes. The result is a pure function of `key` and n."""
+        if pad_to is not None:
+            raise ValueError("a point cloud cannot be padded, as the search for neighbours would find the padding")
         graph = super().sample(key, n)
         assert isinstance(graph, SparseGraph)
         # NaN weights on finite points mean that the list was too short. The same cloud is then drawn with more room.

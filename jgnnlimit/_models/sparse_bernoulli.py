@@ -58,14 +58,14 @@ def draw_sparse(
 ) -> SparseGraph:
     """Join each pair with probability sparsity · kernel, which is at most `largest_chance`.
 
-    That bound sets only the length of the list of edges. Should they not fit, every weight is NaN. `count` is a graph's
-    number of real nodes. The draw depends on `len(latents)`, so no latent may be padding: `count` is that, or None.
+    That bound sets only the length of the list of edges. Should they not fit, every weight is NaN. With a `count`, only
+    so many nodes are joined, by the edges that they would get without the others. The bound is then that for all nodes.
     """
     size = len(latents)
-    half = size // 2
-    strips = -(-size // min(_STRIP_ROWS, _STRIP_PAIRS // half))
-    rows = -(-size // strips)
-    slots = _slots(rows * half, largest_chance)
+    nodes, most_rows = size if count is None else count, min(_STRIP_ROWS, _STRIP_PAIRS // (size // 2))
+    half, strips = nodes // 2, -(-size // most_rows)
+    rows = -(-nodes // -(-nodes // most_rows))  # The rows are shared evenly among the fewest strips.
+    slots = _slots((rows if isinstance(rows, int) else min(size, most_rows)) * (size // 2), largest_chance)
     if 2 * strips * slots > _MOST_SLOTS:
         raise ValueError(
             f"the list needs room for {2 * strips * slots:,} edges at n = {size}, and stops at 2^30; lower n or the "
@@ -82,14 +82,14 @@ def draw_sparse(
         uniform = (uniform + 0.5) * 2.0**-32
         places, found = _candidates(uniform[:, 0], chance, rows * half)
         first, step = index * rows + places // half, 1 + places % half
-        second = (first + step) % size
+        second = (first + step) % nodes
         # Opposite nodes of an even circle meet in two rows, of which only the first counts.
-        exists = found & (first < size) & ((2 * step < size) | (first < half))
+        exists = found & (first < nodes) & ((2 * step < nodes) | (first < half))
         with jax.default_matmul_precision("highest"):
             chances = jax.vmap(lambda x, y: jnp.asarray(kernel(x, y), points.dtype))(points[first], points[second])
         joined = exists & (uniform[:, 1] * ceiling <= chances)
         # If even the last slot holds a candidate, there may be more that had no room.
-        failed = found[-1] | jnp.isnan(ceiling) | (exists & jnp.isnan(chances)).any()
+        failed = found[-1] | jnp.isnan(chance) | (exists & jnp.isnan(chances)).any()
         return jnp.where(joined[:, None], jnp.stack([first, second], 1), size), failed
 
     pairs, failed = lax.map(strip, jnp.arange(strips, dtype="int32"))
@@ -109,11 +109,11 @@ def _slots(pairs: int, chance: float) -> int:
     return min(pairs, math.ceil(mean + 11 * mean**0.5 + 40)) + 1
 
 
-def _candidates(uniform: Array, chance: Array, pairs: int) -> tuple[Array, Array]:
+def _candidates(uniform: Array, chance: Array, pairs: int | Array) -> tuple[Array, Array]:
     """The places of the successes among `pairs` trials, and which entries hold one."""
     # This inverts the geometric law. In float32 a uniform number may have been rounded to 1, and is kept below it.
     waits = jnp.log1p(-jnp.minimum(uniform, 1 - 2.0**-24)) / jnp.log1p(-chance)
     ends = jnp.cumsum(jnp.minimum(waits, 2.0**30).astype("uint32") + 1, dtype="uint32")
-    beyond = ends > pairs  # Past the first such entry, the sum may wrap around.
+    beyond = ends > jnp.uint32(pairs)  # Past the first such entry, the sum may wrap around.
     found = jnp.arange(len(ends)) < jnp.where(beyond.any(), beyond.argmax(), len(ends))
     return jnp.where(found, ends - 1, 0).astype("int32"), found

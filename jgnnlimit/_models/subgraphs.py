@@ -24,6 +24,7 @@ class WholeGraphModel(Model):
 
     def __init__(self, graph: object) -> None:
         graph = graph if isinstance(graph, SparseGraph) else as_graph(graph)
+        graph.check_unpadded(type(self).__name__)
         receivers = np.asarray(graph.receivers)
         edges = {"senders": graph.senders, "receivers": graph.receivers, "weights": graph.weights}
         if (np.diff(receivers) < 0).any():

@@ -55,8 +55,9 @@ def bucket(lim: Setup, key: Array, n: int) -> int:
         return n  # An Aggregation would see the padding.
     if isinstance(lim.model, RandomGraphModel) and search_dim(lim.traced_model) is None:
         return n  # A user's sampler may depend on n.
-    sparse = lim.model.for_size(n).largest_chance is not None
-    if sparse or jax.random.key_impl(key) != "threefry2x32" or not jax.config.values["jax_threefry_partitionable"]:
+    if lim.model.for_size(n).largest_chance is not None:
+        return n  # A list of edges is read whole, so its padding would cost more than it saves.
+    if jax.random.key_impl(key) != "threefry2x32" or not jax.config.values["jax_threefry_partitionable"]:
         return n  # A longer draw need not start with the shorter one.
     size = 1 << (n - 1).bit_length()
     # Padding is cheap in a dense graph, which skips those tiles. A subgraph's edge list is read whole, so it gets less.
@@ -125,6 +126,7 @@ def _recipe(lim: Setup, key: Array, n: int) -> _Recipe:
 @jax.jit
 def _draw(recipe: _Recipe, repeat: Array) -> Graph:
     key = key_of(jax.random.wrap_key_data(recipe.key_data, impl=recipe.key_impl), recipe.n, repeat)
+    # This is `model.sample(key, n, pad_to=size)`, with the sparsity found beforehand, as its function may use NumPy.
     return recipe.model.draw(key, recipe.size, jnp.int32(recipe.n), recipe.sparsity)
 
 

@@ -44,6 +44,7 @@ def plot_limit(lim: Limit, graph: Graph | None = None, *, channel: int = 0) -> "
     figure, axes = plt.subplots(1, panels, figsize=(4.8 * panels, 3.8), layout="constrained", squeeze=False)
     nodes = outputs = None
     if graph is not None:
+        graph.check_unpadded("plot_limit")
         outputs, nodes = np.asarray(outputs_on(lim, graph))[:, channel], np.asarray(graph.latents)
         _draw_errors(axes[0, 1], nodes, outputs - np.asarray(lim(nodes, noise_of(lim, graph)))[:, channel])
     (_draw_line if x.shape[1] == 1 else _draw_surface)(axes[0, 0], x, values, fills_box, nodes, outputs)
