@@ -166,7 +166,7 @@ def with_gradients(net: Any, graph: Any, x: np.ndarray, rows: int) -> tuple[Any,
         out = net(graph, x)
         return jax.numpy.sin(out[:rows]).sum(), out
 
-    (of_net, of_x), out = jax.jit(jax.grad(loss, (0, 1), has_aux=True, allow_int=True))(net, x)
+    (of_net, of_x), out = jax.jit(jax.grad(loss, (0, 1), has_aux=True))(net, x)
     return out, {"x": of_x, **{name: weight[...] for name, weight in of_net.weights.items()}}
 
 

@@ -107,5 +107,10 @@ def _network(module: "torch.nn.Module", recordings: Sequence["Recording"]) -> Co
     frozen = {name for name, weight in module.named_parameters() if not weight.requires_grad}
     trained = recordings[0].tape.parameters - frozen or recordings[0].tape.parameters
     kinds = dict.fromkeys(trained, nnx.Param)
-    weights = {name: kinds.get(name, nnx.Variable)(jnp.asarray(array)) for name, array in arrays.items()}
+    # Integers and truth values become floats, as `jax.grad` takes no other leaves.
+    floats = jnp.result_type(float, *arrays.values())
+    weights = {
+        name: kinds.get(name, nnx.Variable)(jnp.asarray(array, None if array.dtype.kind == "f" else floats))
+        for name, array in arrays.items()
+    }
     return ConvertedNetwork(plans, weights)

@@ -25,7 +25,7 @@ from torch_geometric.utils.sparse import set_sparse_value
 from jgnnlimit._pyg import reductions
 from jgnnlimit._pyg.indexing import grouped_by, scattered
 from jgnnlimit._pyg.instructions import EdgeSet, Ref
-from jgnnlimit._pyg.tape import Adjacency, EdgeIndex, Meaning, Tape, Unusable, tensors_in
+from jgnnlimit._pyg.tape import Adjacency, EdgeIndex, Meaning, Tape, Unusable, in_library, tensors_in
 
 IndexAndValues = tuple[Tensor, Tensor | None]  # An edge_index and its values, or an adj_t and None.
 
@@ -139,11 +139,6 @@ def _to_dense_batch(tape: Tape, result: tuple[Tensor, Tensor], x: Tensor, **_: A
     tape.know(result[0], tape.apply("as_shape", value, (1, *tape[value].shape)))
 
 
-def _dropout_edge(tape: Tape, result: object, p: float, training: bool, **_: Any) -> None:
-    if training and p > 0:
-        tape.refuse("dropout_edge in training mode", "call module.eval() first, and pass training=self.training")
-
-
 _RECORDS: dict[Callable[..., Any], Callable[..., None]] = {
     utils.scatter: _scatter,
     utils.softmax: _softmax,
@@ -156,7 +151,6 @@ _RECORDS: dict[Callable[..., Any], Callable[..., None]] = {
     set_sparse_value: _set_sparse_value,
     ptr2index: _ptr2index,
     utils.to_dense_batch: _to_dense_batch,
-    utils.dropout_edge: _dropout_edge,
 }
 _APPLY = Function.apply.__code__  # Every autograd Function runs through this.
 _NEIGHBOR_SEARCHES = {
@@ -194,6 +188,10 @@ def recording_graph_functions(tape: Tape) -> Iterator[None]:
             _enter_function(tape, frame.f_locals["cls"], frame.f_locals["args"])
         elif frame.f_code is _APPLY and event == "return":
             tape.functions -= 1
+        elif (
+            frame.f_code is Tensor.__len__.__code__ and frame.f_back and not in_library(frame.f_back.f_code.co_filename)
+        ):
+            tape.callers_of_len[id(frame.f_back.f_globals)] = frame.f_back.f_globals
         elif event == "call" and id(frame.f_code) in _NEIGHBOR_SEARCHES:
             tape.refuse(
                 frame.f_code.co_name,

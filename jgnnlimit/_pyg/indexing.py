@@ -11,7 +11,7 @@ from jgnnlimit._pyg.instructions import EdgeSet, End, Over, Ref
 from jgnnlimit._pyg.tape import Adjacency, EdgeIndex, Meaning, Tape, tensors_in
 
 # These operations make an EdgeIndex from another, if each row of the result still holds one end of the edges.
-_REARRANGEMENTS = {"getitem", "select", "unbind", "flip", "stack", "clone", "detach", "long", "to"}
+_REARRANGEMENTS = {"getitem", "select", "unbind", "flip", "stack", "clone", "data", "detach", "long", "to"}
 _REARRANGEMENTS |= {"broadcast_to", "expand", "expand_as", "repeat", "reshape", "unsqueeze", "view"}
 _LOOPS_REPLACED = EdgeSet("no_loops", extra_loops=1)  # The edges after remove_self_loops and then add_self_loops.
 
@@ -31,6 +31,20 @@ def record(tape: Tape, name: str, arguments: Sequence[Any], result: Any) -> bool
     for part, meaning in zip(tensors_in(result), meanings, strict=True):
         tape.know(part, meaning)  # type: ignore[arg-type]
     return True
+
+
+def within_rows(tape: Tape, tensor: Tensor, index: tuple[Any, ...], *value: Any) -> Ref:
+    """Record `tensor[index]`, or the assignment of a `value` to it, for an index that keeps all nodes or edges."""
+    arguments = tape.with_refs((tensor, index, *value))
+    parts = [part for part in index if part is not None]
+    if dots := [k for k, part in enumerate(parts) if part is Ellipsis]:
+        parts[dots[0] : dots[0] + 1] = [slice(None)] * (tensor.ndim + 1 - len(parts))
+    axis = tape.axis_of_rows(tensor)
+    keeps_rows = axis is None or axis >= len(parts) or (isinstance(parts[axis], slice) and parts[axis] == slice(None))
+    is_fixed = all(part.dtype != torch.bool and tape.axis_of_rows(part) is None for part in tensors_in(index))
+    if not (keeps_rows and is_fixed):
+        tape.refuse("indexing", "it picks out some of the nodes or edges, or by a mask; use torch.where or gather")
+    return tape.apply("setitem" if value else "getitem", *arguments)
 
 
 def grouped_by(tape: Tape, index: Tensor) -> EdgeSet | None:
@@ -159,7 +173,7 @@ def _bincount(tape: Tape, result: Tensor, index: Tensor, *rest: Any) -> Ref | No
 # Each takes the tape, the result and PyTorch's arguments, and returns None if this call does not use the graph.
 _RECORDS: dict[str, Any] = {
     "bincount": _bincount,
-    "cat": _cat,
+    **dict.fromkeys(["cat", "concat", "concatenate"], _cat),
     "eq": _eq,
     "getitem": _getitem,
     "index_add": _scatter_add,

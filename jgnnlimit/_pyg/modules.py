@@ -1,8 +1,9 @@
-"""The copy of a module that is run, and the few of PyG's modules that are recorded through an equal formula."""
+"""The copy of a module that is run, and the few modules that are recorded through an equal formula."""
 
 import copy
 import functools
 import inspect
+import math
 import types
 from typing import Any
 
@@ -12,7 +13,8 @@ from torch_geometric import nn as pyg
 from torch_geometric import utils
 
 from jgnnlimit._pyg.instructions import Ref
-from jgnnlimit._pyg.tape import Tape, tensors_in
+from jgnnlimit._pyg.reductions import EVERYONE
+from jgnnlimit._pyg.tape import EdgeIndex, Tape, tensors_in
 
 # Modules that cannot be converted, with the reason that the error gives.
 _REFUSED: dict[type | tuple[type, ...], str] = {
@@ -42,8 +44,6 @@ def check_supported(module: torch.nn.Module) -> None:
         for kinds, why in _REFUSED.items():
             if isinstance(part, kinds):
                 raise ValueError(f"cannot convert {name}: {why}")
-        if isinstance(part, pyg.GPSConv) and part.attn_type != "multihead":
-            raise ValueError(f'cannot convert attn_type="{part.attn_type}" in {name}; use "multihead"')
     for path, weight in module.named_parameters():
         if torch.nn.parameter.is_lazy(weight):
             raise ValueError(f"{path} has no shape yet; run the module once before converting it")
@@ -127,3 +127,64 @@ def _normalised_laplacian(tape: Tape, norm: Any, *args: Any, **kwargs: Any) -> t
     if is_graphs_own and call.get("lambda_max") is None:
         call["lambda_max"] = 2.0
     return norm(**call)
+
+
+def _batch_norm(
+    tape: Tape,
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    if training and running_mean is not None:
+        tape.refuse("batch_norm in training mode", "call module.eval() first")
+    if input.dim() != 2:  # The channels go last, and the statistics are over all other axes.
+        input = input.transpose(1, -1)
+    others = tuple(range(input.dim() - 1))
+    centred = input - (input.mean(others) if running_mean is None else running_mean)
+    out = centred / ((centred.square().mean(others) if running_var is None else running_var) + eps).sqrt()
+    out = out if weight is None else out * weight
+    out = out if bias is None else out + bias
+    return out if out.dim() == 2 else out.transpose(1, -1)
+
+
+def _global_attention(tape: Tape, *args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    """MultiheadAttention, with the nodes as its sequence."""
+    query, key, value, width, heads, weight, bias, bias_k, _, add_zero_attn, dropout, out_weight, out_bias = args
+    mask, shape, one_sequence = kwargs["key_padding_mask"], query.shape, [(tape.nodes,), (tape.nodes, 1)]
+    unsupported = {
+        "add_bias_kv": bias_k is not None,
+        "add_zero_attn": add_zero_attn,
+        "attn_mask": kwargs["attn_mask"] is not None,
+        "kdim or vdim": kwargs.get("use_separate_proj_weight"),
+        "key_padding_mask": mask is not None and mask.any(),
+        "a sequence other than the nodes": any(z.shape[:-1] not in one_sequence for z in (query, key, value)),
+    }
+    for option in filter(unsupported.get, unsupported):
+        tape.refuse(
+            f"MultiheadAttention with {option}", "only plain attention among all nodes is covered; write it out"
+        )
+    if kwargs["training"] and dropout:
+        tape.refuse("dropout in MultiheadAttention", "call module.eval() first")
+    biases = [None] * 3 if bias is None else bias.chunk(3)
+    query, key, value = (
+        torch.nn.functional.linear(z, w, b).view(-1, heads, width // heads)
+        for z, w, b in zip((query, key, value), weight.chunk(3), biases, strict=True)
+    )
+    nodes = torch.arange(tape.nodes, device=query.device)
+    with tape.paused():
+        source, target = tape.know(torch.cartesian_prod(nodes, nodes).T, EdgeIndex(EVERYONE)).unbind()
+        tape.know(source, EdgeIndex(EVERYONE, ("source",)))
+        tape.know(target, EdgeIndex(EVERYONE, ("target",)))
+    logits = ((query / math.sqrt(width // heads))[target] * key[source]).sum(-1)
+    coefficients = utils.softmax(logits, target, num_nodes=tape.nodes)
+    out = utils.scatter(coefficients.unsqueeze(-1) * value[source], target, 0, tape.nodes)
+    return torch.nn.functional.linear(out.view(shape), out_weight, out_bias), None
+
+
+# PyTorch's functions that are recorded through simpler ones. Each takes the tape, and then PyTorch's arguments.
+REWRITES: dict[str, Any] = {"batch_norm": _batch_norm, "multi_head_attention_forward": _global_attention}

@@ -215,7 +215,7 @@ def _know_inputs(invocation: Invocation, tape: Tape, tensors: dict[str, Tensor],
 
 
 def _check_size_is_unused(recording: Recording) -> None:
-    """`len(x)` is a plain number, so its use shows only as another record on a graph of another size."""
+    """Arithmetic on the number of nodes gives a plain number, whose use shows only on a graph of another size."""
     invocation, widths, tape, output = recording
     rows = _MOST_VALUES // sum(math.prod(value.shape) for value in tape.program if value.over >= Over.NODES)
     # A large example has three edges for each node, with added loops. Attention among all nodes has n² edges.
@@ -229,10 +229,17 @@ def _check_size_is_unused(recording: Recording) -> None:
         used = [tape.program[index] for index in reach(tape.program, [output])]
         return [(repr(v), tape.arrays[v.arguments[0]].tobytes() if v.operation == "array" else b"") for v in used]
 
+    # Python's `len` strips the mark off a `RowCount`, so the code that has called it gets one that does not.
+    namespaces = [namespace for namespace in tape.callers_of_len.values() if "len" not in namespace]
     try:
+        for namespace in namespaces:
+            namespace["len"] = lambda value: value.shape[0] if isinstance(value, Tensor) and value.ndim else len(value)
         is_same = computed(tape, output) == computed(large, _record(invocation, module, large, widths))
     except FAILURES:
         is_same = False
+    finally:
+        for namespace in namespaces:
+            namespace.pop("len", None)
     if not is_same:
         raise NotCovered(
             f"cannot convert the module: it computes another function on {large.nodes} nodes than on {tape.nodes}. It "

@@ -79,6 +79,7 @@ class Tape:
         self.coefficients: dict[Ref, tuple[str, EdgeSet, Ref | None]] = {}
         self.modules = [type(module).__name__]  # The names of the modules being run, outermost first.
         self.recording = True
+        self.callers_of_len: dict[int, dict[str, Any]] = {}  # The globals of the user's code that calls len(tensor).
         self.functions = 0  # How many autograd Functions are running. PyTorch turns gradients off inside them.
         self._changed: set[int] = set()  # The addresses of the storages that have been changed in place.
         self._names = {id(tensor): name for name, tensor in [*module.named_parameters(), *module.named_buffers()]}
@@ -242,11 +243,7 @@ class Tape:
             return self.at("source", leaf) if is_pooled and over == Over.EDGES else leaf
 
         def abstract(leaf: Any) -> Any:
-            if not isinstance(leaf, Ref):
-                return leaf
-            value = self[leaf]
-            is_index = value.operation == "array" and self.arrays[value.arguments[0]].dtype.kind == "i"
-            return jax.ShapeDtypeStruct(value.shape, np.int32 if is_index else np.float32)
+            return jax.ShapeDtypeStruct(self[leaf].shape, np.float32) if isinstance(leaf, Ref) else leaf
 
         arguments = jax.tree.map(on_edge, arguments)
         results = _result_shapes(operation, jax.tree.map(abstract, arguments))

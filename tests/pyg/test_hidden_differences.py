@@ -34,6 +34,9 @@ def through_a_view(torch, x, _):
     ("forward", "message"),
     [
         (lambda torch, x, _: 2 * x if len(x) > 1000 else x, "number of nodes"),
+        (lambda torch, x, _: 2 * x if len(x) > 200_000 else x, "number of nodes or edges with 200000"),
+        (lambda torch, x, _: x.split(200_000)[0], "across nodes"),
+        (lambda torch, x, _: x[:200_000], "picks out some of the nodes"),
         (lambda torch, x, _: 2 * x if x.size(0) == 2708 else x, "number of nodes or edges with 2708"),
         (lambda torch, x, _: 2 * x if x.shape != (2708, 2) else x, "number of nodes or edges with 2708"),
         (lambda torch, x, _: x * (torch.arange(len(x)) < 1000)[:, None], "differs between nodes"),
@@ -45,6 +48,7 @@ def through_a_view(torch, x, _):
 def test_what_a_small_graph_hides_is_refused(torch, forward, message):
     with pytest.raises(ValueError, match=message):
         jg.from_pyg(with_forward(torch, forward), in_channels=2)
+    assert "len" not in globals()
 
 
 def test_a_sum_of_truth_values_is_their_or(torch):

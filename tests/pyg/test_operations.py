@@ -119,6 +119,34 @@ def test_a_custom_backward_runs_forward_and_refuses_a_gradient(function):
         jax.grad(lambda x: net(graph, x).sum())(X)
 
 
+def test_a_custom_backward_refuses_a_mixed_derivative_through_scan():
+    net, graph = jg.from_pyg(Net(lambda x, _: Reversal.apply(x)), in_channels=4), jg.as_graph(edge_index=PATH)
+
+    def scanned(scale, x):
+        return jax.lax.scan(lambda total, x: (total + scale * net(graph, x).sum(), None), 0.0, x[None])[0]
+
+    with pytest.raises(ValueError, match="backward of the autograd Function Reversal"):
+        jax.grad(jax.grad(scanned), 1)(1.0, X)
+
+
+def test_ties_keep_their_gradient_in_a_mixed_derivative_through_scan():
+    module, x = Net(lambda x, _: x.clamp(min=0) + x.max(1, keepdim=True).values), np.zeros((3, 4))
+    net, graph = jg.from_pyg(module, in_channels=4), jg.as_graph(edge_index=PATH)
+
+    def scanned(scale, x):
+        return jax.lax.scan(lambda total, x: (total + scale * net(graph, x).sum(), None), 0.0, x[None])[0]
+
+    np.testing.assert_array_equal(jax.grad(jax.grad(scanned), 1)(1.0, x), [[5, 1, 1, 1]] * 3)
+
+
+def test_integers_and_masks_among_the_constants_leave_the_network_differentiable():
+    order, mask = torch.tensor([2, 0, 3, 1]), torch.tensor([True, False, True, False])
+    module = Net(lambda x, _, lin: lin(x)[:, order].masked_fill(mask, 0) * order, lin=nn.Linear(4, 4))
+    assert_equal_with_gradients(module)
+    gradient = jax.grad(lambda net: net(jg.as_graph(edge_index=PATH), X).sum())(jg.from_pyg(module))
+    np.testing.assert_allclose(gradient.weights["parts.lin.bias"][...], [0, 3, 0, 0])
+
+
 def test_an_embedding_that_scales_its_gradient_is_refused():
     module = Net(lambda x, _, table: table((x[:, 0] > 0).long()), table=nn.Embedding(2, 4, scale_grad_by_freq=True))
     with pytest.raises(ValueError, match="scale_grad_by_freq"):
