@@ -26,6 +26,7 @@ from jgnnlimit._layers.layers import (
 )
 from jgnnlimit._layers.modules import MLP, GATScore, GATv2Score
 from jgnnlimit._layers.network import MPGNN, Layer
+from jgnnlimit._layers.spectral import Eigenvectors, GraphFilter
 from jgnnlimit._layers.wrappers import Join, Update, View
 from jgnnlimit._limits.distances import agreement, mae, pooled_error
 from jgnnlimit._limits.limit import Limit, limit
@@ -56,10 +57,12 @@ __all__ = [
     "DenseGraph",
     "Density",
     "Discrete",
+    "Eigenvectors",
     "GATScore",
     "GATv2Score",
     "GaussLegendre",
     "GaussianKernel",
+    "GraphFilter",
     "Join",
     "LaplaceKernel",
     "LatentGraph",

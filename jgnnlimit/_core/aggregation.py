@@ -13,7 +13,7 @@ from jgnnlimit._pytree import PyTree
 from jgnnlimit._reductions.edges import Edges, PairFunction
 from jgnnlimit._reductions.tiles import length, map_tiles
 
-Reduction = Literal["sum", "relative_sum", "mean", "all_pairs", "softmax", "largest", "max", "apply"]
+Reduction = Literal["sum", "relative_sum", "mean", "all_pairs", "softmax", "largest", "max", "apply", "eigenvectors"]
 Kind = Literal["mean", "max", "apply"]
 # "everyone" joins all nodes with weight 1. The others add or remove self loops; "unit_loops" adds them with weight 1.
 EdgeView = Literal["everyone", "loops", "unit_loops", "no_loops"]
@@ -36,6 +36,7 @@ class AggregationOp:
     | "softmax" | the mean of the last `width` sent values, under the weights c · exp(logits) that the message returns |
     | "largest" | a scale that need not be exact: the largest message, or without one, the largest value sent at all |
     | "apply" | the message itself, which takes all the neighbours at once |
+    | "eigenvectors" | for a sent (s, z): the leading eigenvectors of s_i w_ij s_j over s_i, with their signs from z |
     """
 
     reduce: Reduction
@@ -92,6 +93,8 @@ def reduce_over(
 ) -> Array:
     """The aggregation at the edges' targets. `sent` has a row for each source. "all_pairs" is left undivided."""
     reduce, own, message = aggregation.reduce, aggregation.own_rows(operands), aggregation.on_edge(operands)
+    if reduce == "eigenvectors":
+        raise ValueError("eigenvectors depend on the whole graph, and are no function of one node's neighbours")
     if reduce == "largest" and aggregation.message is None:
         result = jnp.broadcast_to(sent.max(0), (length(edges.targets), aggregation.width))
     elif reduce == "apply":

@@ -161,7 +161,7 @@ def _aggregate(step: Step, sent: Any, *operands: Any) -> Any:
         top = _exponent_of(lax.stop_gradient(reduced(values.rank(), reduce="largest", message=None, own=())))
         return values.at(top), top
 
-    if aggregation.reduce == "apply" or not any(isinstance(value, _Scaled) for value in (sent, *operands)):
+    if aggregation.reduce in ("apply", "eigenvectors") or not any(isinstance(x, _Scaled) for x in (sent, *operands)):
         result = reduced(*map(_plain, (sent, *operands)))
         return _scaled(result) if aggregation.reduce == "sum" else result
     if aggregation.message is None:

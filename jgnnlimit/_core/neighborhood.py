@@ -154,6 +154,19 @@ class Neighborhood:
 
         return self._reduce("apply", self.own, message, neighbor=[jax.ShapeDtypeStruct(*part) for part in shapes])
 
+    def eigenvectors(self, k: int, *, normalized: bool) -> Array:
+        """The leading eigenvectors of the weights; see `Eigenvectors`."""
+        if self._view == "everyone":
+            raise ValueError('under the view "everyone" all weights are 1, so no eigenvector tells the nodes apart')
+        scale = jnp.ones_like(self.own[:, :1])
+        if normalized:  # The row of an isolated node is 0 under any scale.
+            degrees = self._reduce("relative_sum", scale)
+            with jax.named_scope(ZERO_GUARD):
+                scale = 1 / jnp.sqrt(jnp.where(degrees == 0, 1, degrees))
+        sent = jnp.hstack([scale, jax.lax.stop_gradient(self.own[:, :1])]).astype(self._weight_dtype)
+        aggregation = AggregationOp("eigenvectors", k, sent.dtype, self._view, self._weighted)
+        return scale * self._aggregate(aggregation, sent)
+
     def largest_sent(self, psi: Message) -> Array:
         """The largest message of any node, without a gradient: only a scale that keeps powers from overflowing."""
         return jax.lax.stop_gradient(self._reduce("largest", self._send(psi))[0])

@@ -76,6 +76,10 @@ class Program(struct.PyTreeNode):
         return any(step.operation.reduce == "sum" for step in self.aggregations)
 
     @property
+    def has_eigenvectors(self) -> bool:
+        return any(step.operation.reduce == "eigenvectors" for step in self.aggregations)
+
+    @property
     def with_true_slope(self) -> "Program":
         """The same program without `stop_gradient`, which would halt a gradient ascent towards a supremum."""
         return self.replace(steps=tuple(step._replace(operation=step.operation.with_true_slope) for step in self.steps))

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jgnnlimit import _checks
+from jgnnlimit._core import eigenvectors
 from jgnnlimit._core.aggregation import AggregationOp, EdgeView, has_loops, reduce_over
 from jgnnlimit._core.program import LATENTS, NOISE, Program, Step, Values, with_rows
 from jgnnlimit._graphs.drawn import BlockGraph, MergedBlocks
@@ -40,7 +41,8 @@ def _by_layer(program: Program, graph: Graph) -> dict[int, Graph]:
 def outputs_from_latents(program: Program, graph: Graph) -> Array:
     """The output of a program that starts with the signal."""
     aggregations = [step.operation for step in program.aggregations]
-    mergeable = not any(each.view or each.reverse or each.reduce in ("apply", "all_pairs") for each in aggregations)
+    counting_nodes = "apply", "all_pairs", "eigenvectors"
+    mergeable = not any(each.view or each.reverse or each.reduce in counting_nodes for each in aggregations)
     # Without noise, all nodes of a block have the same features, so one node can stand for them.
     if isinstance(graph, BlockGraph) and graph.noise is None and mergeable:
         return outputs_from_latents(program, MergedBlocks(graph))[graph.labels]
@@ -67,7 +69,13 @@ def explain_nan(outputs: Array, program: Program, graph: Graph, values: Values) 
         inputs, layer_graph = [values[index] for index in step.inputs], graphs.get(step.layer, graph)
         if step.operation.reduce == "softmax" and (lowest := _lowest_c(layer_graph, step.operation, *inputs)) < 0:
             raise ValueError(f"c must be positive, but it reaches {lowest:.4g}; for signed scores, pass logits=")
-        return aggregate_on(layer_graph, step.operation, *inputs)
+        result = aggregate_on(layer_graph, step.operation, *inputs)
+        if step.operation.reduce == "eigenvectors" and np.isnan(result).any() and np.isfinite(inputs[0]).all():
+            raise ValueError(
+                f"found no {step.operation.width} eigenvectors: the graph is directed, k is above its rank or its "
+                f"number of nodes, or the eigenvalues lie too close to converge in {eigenvectors.MOST_STEPS} steps"
+            )
+        return result
 
     program.run(program.outputs[-1:], values, aggregate)
 
@@ -96,7 +104,10 @@ def aggregate_on(graph: Graph, aggregation: AggregationOp, sent: Array, *operand
         graph.check_unpadded("an Aggregation")
     # On a GPU the default precision rounds products to ten bits, more than the errors being measured.
     with jax.default_matmul_precision("highest"):
-        result = reduce_over(edges, aggregation, sent, operands)
+        if aggregation.reduce == "eigenvectors":
+            result = eigenvectors.on_nodes(edges, graph.node_mask, sent, aggregation.width).astype(aggregation.dtype)
+        else:
+            result = reduce_over(edges, aggregation, sent, operands)
     if aggregation.reduce == "all_pairs":
         pairs = neighbor_count(graph.size if graph.count is None else graph.count, graph.self_loops, aggregation.view)
         result = (result / pairs / (1 if graph.sparsity is None else graph.sparsity)).astype(result.dtype)

@@ -24,6 +24,7 @@ from jgnnlimit._limits.solver import Expectation, Readout, Solver, check_readout
 from jgnnlimit._limits.status.causes import Status, explain
 from jgnnlimit._limits.whole_graph import WholeGraphSolver, as_signal
 from jgnnlimit._models.models import RandomGraphModel
+from jgnnlimit._models.neighbor_sampling import NeighborSampling
 from jgnnlimit._models.subgraphs import WholeGraphModel
 from jgnnlimit._numerics import namespace
 from jgnnlimit._pytree import is_array
@@ -185,13 +186,15 @@ class Limit(Setup):
         return trace_for_nodes(self.net, self.signal, shapes, shapes[0].dtype, count or (lambda view: neighbors)), model
 
     def _check_program(self) -> None:
-        """Refuse reversed edges among nearest neighbours, and warn of a layer that ignores a kernel's weights."""
+        """Refuse what directed edges rule out, and warn of a layer that ignores a kernel's weights."""
         steps = [step for step in self.program.aggregations if step.operation.view != "everyone"]
         if self.model.is_directed and (reversing := [step.layer for step in steps if step.operation.reverse]):
             raise ValueError(
                 f"layers[{reversing[0]}] reduces at the sources of the edges, as an out-degree does. The limit of "
                 "that is not known here for nearest neighbours, whose edges are directed; use radius="
             )
+        if self.program.has_eigenvectors and (self.model.is_directed or isinstance(self.model, NeighborSampling)):
+            raise ValueError("Eigenvectors needs undirected graphs, and nearest or sampled neighbours are directed")
         unweighted = {step.layer for step in steps} - {step.layer for step in steps if step.operation.weighted}
         if unweighted and isinstance(self.model, RandomGraphModel) and self.model.edges is None:
             warnings.warn(

@@ -147,6 +147,8 @@ class LocalLimit(Setup):
     def _check_program(self) -> None:
         if self.program.uses("apply"):
             raise ValueError("local_limit does not take an Aggregation; write the layer with means, sums and maxima")
+        if self.program.has_eigenvectors:
+            raise ValueError("at bounded degree the leading eigenvectors gather on a few nodes, and have no limit")
         for step in self.program.aggregations:
             if step.operation.kind == "max" and step.operation.view == "everyone":
                 raise ValueError(f"layers[{step.layer}]: {_NO_MAXIMUM}; pool by the mean")

@@ -69,8 +69,15 @@ class Methods(NamedTuple):
         return sum(method.cost(model, program, targets) for method in used.values())
 
 
-def solve(program: Program, model: RandomGraphModel, methods: Methods, *, with_status: bool = False) -> Solution:
-    """Make the tables, from the first aggregation to the last.
+def solve(
+    program: Program,
+    model: RandomGraphModel,
+    methods: Methods,
+    *,
+    with_status: bool = False,
+    given: dict[int, Table] | None = None,
+) -> Solution:
+    """Make the tables, from the first aggregation to the last, except for those that are `given`.
 
     Each method's points carry their values and statuses up through the layers, so the work is linear in the depth.
     """
@@ -81,8 +88,10 @@ def solve(program: Program, model: RandomGraphModel, methods: Methods, *, with_s
         aggregation, nodes = step.operation, sources[step.operation.kind]
         below = methods.max.for_sources(solution, step)
         with naming(step.layer):
-            if Connectivity(model, aggregation).is_pointwise:
-                table: Table = Pointwise(model, aggregation)
+            if given and step.output in given:
+                table = given[step.output]
+            elif Connectivity(model, aggregation).is_pointwise:
+                table = Pointwise(model, aggregation)
             else:
                 table = used[aggregation.kind].tabulate(below, step, nodes)
             solution = solution.replace(tables=solution.tables | {step.output: table})

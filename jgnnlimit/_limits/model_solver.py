@@ -3,6 +3,7 @@
 | what is changed | what the difference shows |
 |---|---|
 | the methods, to their replicates | the error |
+| an eigenfunction, to its other sign or basis | the part of the error that is left to chance |
 | how far the searches stay from the edge of the support | a maximum that keeps growing |
 | the number of terms in a sum, or of an `Aggregation`'s neighbours | a network that has no limit |
 """
@@ -19,6 +20,7 @@ from jgnnlimit import _checks
 from jgnnlimit._core.extended_range import in_extended_range
 from jgnnlimit._core.program import Program, with_rows
 from jgnnlimit._core.traced import Traced, may_jump
+from jgnnlimit._limits.means.eigenfunctions import Eigenfunctions
 from jgnnlimit._limits.means.multiset import Multiset
 from jgnnlimit._limits.means.rules import Rule
 from jgnnlimit._limits.methods import Methods, solve
@@ -186,13 +188,27 @@ class ModelSolver(Solver):
 
     @once
     def _replicates(self) -> list[tuple[Methods, Solution]]:
-        return self._solved(*self.methods.replicates(self.model, self.program))
+        """The limit by other methods, and then by its own with each of the other choices of eigenfunctions."""
+        replicates: list[Any] = self._solved(*self.methods.replicates(self.model, self.program))
+        choices = [
+            solve(self.program, self.model, self.methods, given=self._eigenfunctions | {index: choice})
+            for index, table in self._eigenfunctions.items()
+            for choice in table.other_choices([solution.tables[index] for _, solution in replicates])
+        ]
+        return replicates + [(self.methods, solution) for solution in choices]
+
+    @property
+    def _eigenfunctions(self) -> dict[int, Any]:
+        tables = self.solution.tables if self.program.has_eigenvectors else {}
+        return {index: table for index, table in tables.items() if isinstance(table, Eigenfunctions)}
 
     def _estimate(self, values: Array, others: Sequence[Array]) -> Array:
         values, others = on_host((values, others))
         xp = namespace(values, others)
         distances = xp.asarray([xp.abs(other - values).max() for other in others], values.dtype)
-        error = self.methods.error(self.model, self.program, distances, rounding(values))
+        by_methods = len(others) - sum(table.sent.shape[1] for table in self._eigenfunctions.values())
+        error = self.methods.error(self.model, self.program, distances[:by_methods], rounding(values))
+        error += distances[by_methods:].max(initial=0)
         has_nan = xp.asarray([xp.isnan(each).any() for each in (values, *others)]).any()  # A maximum may drop it.
         return xp.where(has_nan, np.nan, error).astype(values.dtype)  # type: ignore[no-any-return]
 
@@ -255,6 +271,9 @@ class ModelSolver(Solver):
         if self.program.uses("apply"):
             coarse = Methods.fitting(self.model, self.program, self.rule, min(self.resolution, -2))
             found.append(settling.aggregations_settle(self._program, self.model, coarse, self._sample.typical(8)))
+        for step in self.program.aggregations:
+            if step.output in self._eigenfunctions:
+                found.append(in_layer(Cause.RANK * self._eigenfunctions[step.output].has_failed, step.layer))
         return worst(found)
 
     def _refuse(self) -> None:

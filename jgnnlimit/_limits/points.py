@@ -93,7 +93,7 @@ class Connectivity(PyTreeObject):
         if self.is_pointwise:  # All neighbours are like loops.
             self.has_loop = True
         elif drawn:
-            self.has_loop = loops and may_be_isolated and aggregation.reduce != "all_pairs"
+            self.has_loop = loops and may_be_isolated and aggregation.reduce not in ("all_pairs", "eigenvectors")
         else:
             is_sum = aggregation.reduce in ("sum", "relative_sum")
             loop_matters = aggregation.kind != "mean" or (is_sum and may_be_isolated)

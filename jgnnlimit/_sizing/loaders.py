@@ -76,11 +76,13 @@ def loaders_for(program: Program, graph: SparseGraph, name: LoaderName | None, b
     hops = _hops(program, single=[] if sends_degrees else outermost)
     # A "largest" value only guards against overflow, and cancels in the output.
     operations = [step.operation for step in program.aggregations]
-    if any(each.reverse or (each.view == "everyone" and each.reduce != "largest") for each in operations):
+    pools = any(each.view == "everyone" and each.reduce != "largest" for each in operations)
+    if pools or any(each.reverse or each.reduce == "all_pairs" for each in operations):
         if name != "pyg" or batch_size is None:
             raise ValueError(
-                "this network pools over the nodes or passes messages against the edges, so its outputs depend on the "
-                'rest of the batch. Pass loader="pyg" and batch_size=; on the blocks of DGL it is not supported'
+                "this network pools over the nodes, divides by their number or passes messages against the edges, so "
+                'its outputs depend on the rest of the batch. Pass loader="pyg" and batch_size=; on the blocks of DGL '
+                "it is not supported"
             )
         return [Loader("pyg", hops, batch_size=batch_size)]
     pyg = Loader("pyg", hops)

@@ -10,6 +10,7 @@ from jgnnlimit._core.program import Program, Step
 from jgnnlimit._core.traced import is_analytic, may_jump, stays_bounded
 from jgnnlimit._distributions.base import Atomic, Cube
 from jgnnlimit._graphs.kernels import kernel_code
+from jgnnlimit._limits.means.eigenfunctions import Eigenfunctions
 from jgnnlimit._limits.means.integral import Integral, with_fluctuation
 from jgnnlimit._limits.means.noise import with_noise
 from jgnnlimit._limits.means.reach import needed_order
@@ -74,6 +75,9 @@ class Integration(Method):
     def tabulate(self, solution: Solution, step: Step, sources: Nodes) -> Table:
         (sent,), points, count = solution.run(sources, step.inputs[:1]), sources.points, None
         marks = self._marks(solution, step, sources, sent)
+        if step.operation.reduce == "eigenvectors":
+            table = Eigenfunctions(step.operation, points, sent, marks, None)
+            return table.solved(Connectivity(solution.model, step.operation), step.operation.width, sent)
         if step.operation.reduce == "sum":
             points, count = with_fluctuation(points, solution.model, step.operation, self.sum_seed)
         return Integral(step.operation, points, sent, marks, count)
@@ -104,7 +108,8 @@ class Integration(Method):
             return blank.replace(has_rings=far_out or rings.noise)
         if not (far_out or rings.noise):
             return marked(points, fewest, inherited)
-        messages = constant(sent)[:, -aggregation.width :] if aggregation.message is None or is_softmax else None
+        is_sent = (aggregation.message is None or is_softmax) and aggregation.reduce != "eigenvectors"
+        messages = constant(sent)[:, -aggregation.width :] if is_sent else None
         return marked(points, fewest, inherited, sources.ring_members(rings), messages)
 
     def replicates(self, model: RandomGraphModel, program: Program) -> list[Self]:

@@ -26,6 +26,7 @@ class Cause(enum.IntEnum):
     INVALID_KERNEL = 7
     SUM = 8
     UNSETTLED = 9
+    RANK = 10
 
 
 _UNRESOLVED = "The limit is unresolved in layers[{layer}], so its error is infinite: "
@@ -49,6 +50,8 @@ _SENTENCES = {
     "grows. Divide by the degree, or, if the degree of your graphs stays bounded, use local_limit",
     Cause.UNSETTLED: "layers[{layer}] has no limit: its output keeps changing with the number of neighbours, as a sum "
     "does; divide by that number",
+    Cause.RANK: "layers[{layer}] has no limit that can be found: k is above the number of W's eigenvalues that are "
+    "positive beyond rounding, which is at most its rank, or their iteration has not converged. Lower k",
 }
 
 

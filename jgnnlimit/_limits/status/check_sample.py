@@ -67,7 +67,7 @@ def _evaluate(points: Points, program: Program, kernel: Kernel, targets: Array) 
         """
         aggregation, (sent, *operands) = step.operation, (values[index] for index in step.inputs)
         collected.append(over_own_loop(aggregation, with_rows(sent, rows), operands, jnp.ones(rows)))
-        has_result = not aggregation.is_pooling and aggregation.reduce != "apply"
+        has_result = not aggregation.is_pooling and aggregation.reduce not in ("apply", "eigenvectors")
         return collected[-1] if has_result else jnp.full((1, aggregation.width), 0.5)
 
     # The first layer's output is asked for only so that its aggregations run.

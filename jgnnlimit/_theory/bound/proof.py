@@ -17,6 +17,7 @@ from jgnnlimit import _checks
 from jgnnlimit._distributions.base import Atomic
 from jgnnlimit._layers.layers import Attention, Conv, MaxConv, MessageLayer, NormalizedConv, SymmetricConv
 from jgnnlimit._layers.network import Layer
+from jgnnlimit._layers.spectral import GraphFilter
 from jgnnlimit._layers.wrappers import Update, View
 from jgnnlimit._limits.limit import Limit
 from jgnnlimit._limits.setup import Setup
@@ -47,9 +48,9 @@ def mae_bound(
 ) -> float:
     """A number that the MAE of a weighted graph of n nodes exceeds with probability at most `rho`.
 
-    It covers `Conv`, `NormalizedConv`, `SymmetricConv`, `Attention` and `MaxConv` in any order, also inside `Update`
-    and `View`, against the exact limit. Ranges and Lipschitz constants come from interval arithmetic. A warning says if
-    the bound is no better than the range of the outputs.
+    It covers `Conv`, `NormalizedConv`, `SymmetricConv`, `Attention`, `MaxConv` and `GraphFilter` in any order, also
+    inside `Update` and `View`, against the exact limit. Ranges and Lipschitz constants come from interval arithmetic. A
+    warning says if the bound is no better than the range of the outputs.
 
     Args:
         lim: The limit on a model without Bernoulli edges.
@@ -110,6 +111,8 @@ def _function_names(name: str, layer: Layer) -> set[str]:
     if type(layer) is Update or type(layer) is View:
         parts = ["own", "combine", "activation"] if type(layer) is Update else []
         return {f"{name}.{part}" for part in parts} | _function_names(f"{name}.layer", layer.layer)
+    if type(layer) is GraphFilter:
+        return set()
     if type(layer) not in (Conv, NormalizedConv, SymmetricConv, Attention, MaxConv):
         raise ValueError(f"mae_bound has no proof for {name}, a {type(layer).__name__}; use predict_mae, or {SIMULATE}")
     return {f"{name}.psi", f"{name}.logits"}
@@ -138,16 +141,21 @@ def _layer(name: str, layer: Layer, features: Features, setting: Setting) -> Fea
         return _layer(f"{name}.layer", layer.layer, features, _viewed(layer, setting))
     if isinstance(layer, MessageLayer):
         return aggregate(name, layer, features, setting)
-    assert isinstance(layer, Update)
 
     def through(part: str, function: Callable[..., Array], *inputs: Features) -> Features:
-        """Carry the bounds through one of the functions that an `Update` applies at each node."""
+        """Carry the bounds through one of the functions that a layer applies at each node."""
         by_field = zip(*inputs, strict=True)  # The inputs' `error`, then their `smooth`, then their `worst`.
         out = Features(*(setting.prover.enclose(f"{name}.{part}", function, *arguments) for arguments in by_field))
         error, worst = (x._replace(gap=np.minimum(x.gap, x.high - x.low)) for x in (out.error, out.worst))
         setting.prover.require(error.gap, f"the Lipschitz constant or the range of {name}.{part}")
         return Features(error, out.smooth, worst)
 
+    if isinstance(layer, GraphFilter):  # Each shift is a conv of its own, and they share the probability of failure.
+        powers, shifts = [features], layer.taps.shape[0] - 1
+        for _ in range(shifts):
+            powers.append(aggregate(name, Conv(lambda z: z), powers[-1], setting._replace(rho=setting.rho / shifts)))
+        return through("taps", layer.combine, *powers)
+    assert isinstance(layer, Update)
     result = _layer(f"{name}.layer", layer.layer, features, setting)
     if layer.own is not None:
         result = Features(*map(add, result, through("own", layer.own, features)))

@@ -116,6 +116,8 @@ def check_predictable(lim: Setup, readout: Readout | None) -> Limit:
             "the prediction serves layers and readouts made of means. A maximum depends only on the support of P, and "
             f"a general Aggregation does not run on a weighted rule, so no such law exists; {SIMULATE}"
         )
+    if lim.program.has_eigenvectors:
+        raise ValueError(f"the prediction does not cover Eigenvectors; {SIMULATE}")
     assert isinstance(lim, Limit)
     return lim
 
