@@ -94,6 +94,12 @@ def test_the_error_is_large_only_if_an_open_choice_matters(rule):
     assert error(lambda u: jnp.linalg.norm(u, keepdims=True), 3, 2) < 0.2
 
 
+def test_a_sum_may_set_the_signs():
+    lim = jg.limit(jg.MPGNN([jg.SumConv(identity), jg.Eigenvectors(2)]), jg.block_model(TABLE, MASSES), identity)
+    np.testing.assert_allclose(lim(BLOCKS), expected(TABLE, 2, TABLE * MASSES @ BLOCKS, masses=MASSES))
+    assert lim.error(BLOCKS) < 1e-9
+
+
 def test_under_jit_an_open_sign_shows_and_a_missing_eigenvalue_is_nan():
     @jax.jit
     def at_blocks(table):

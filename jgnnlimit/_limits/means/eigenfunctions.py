@@ -18,8 +18,9 @@ import numpy as np
 from jax import Array
 
 from jgnnlimit._core.eigenvectors import Operator, leading, resolution, signed
+from jgnnlimit._core.program import with_rows
 from jgnnlimit._limits.means.integral import Integral
-from jgnnlimit._limits.points import Connectivity
+from jgnnlimit._limits.points import Connectivity, Points
 from jgnnlimit._limits.solution import Query, Solution
 from jgnnlimit._limits.status.causes import Status
 from jgnnlimit._numerics import constant, divide, namespace
@@ -31,17 +32,16 @@ class Spectrum(NamedTuple):
     """It holds k + 1 eigenfunctions, as the last eigenvalue that is asked for may be repeated by the next."""
 
     values: Array
-    means: Array  # Of φ times the signal.
+    means: Array  # Of φ times the signal, relative to the signal's size.
     sent: Array  # (sources, k + 1): φ / λ, times the scale of each source.
-    signal_size: Array
 
 
 class Eigenfunctions(Integral):
     spectrum: Spectrum
 
-    def solved(self, connectivity: Connectivity, k: int, draws: Array) -> "Eigenfunctions":
-        """The table of k eigenfunctions, from one of the scale and the signal, which are the means of `draws`."""
-        spectrum, sent = _spectrum(connectivity, self.sources.latents, self.sources.masses, self.sent, draws, k)
+    def solved(self, connectivity: Connectivity, k: int, masses: Array, draws: Array) -> "Eigenfunctions":
+        """The table of k eigenfunctions, from that of the scale and the signal. `draws` are those before any mean."""
+        spectrum, sent = _spectrum(connectivity, self.sources, self.sent, masses, draws, k)
         return self.with_fields(spectrum=spectrum, sent=sent)
 
     def answer(self, query: Query, solution: Solution, *, with_status: bool) -> tuple[Array, Status]:
@@ -63,7 +63,7 @@ class Eigenfunctions(Integral):
         # Rounding moves an eigenvector by its ratio to the distance from the nearest other eigenvalue, or from 0.
         distances = xp.where(is_repeated, np.inf, gaps[0])
         blur = rounding / xp.minimum(xp.minimum(distances, xp.append(np.inf, distances[:-1])), own.values[:k])
-        lacks_sign = means[0, :k] <= blur * own.signal_size + _MARGIN * abs(means - means[0]).max(0)[:k]
+        lacks_sign = means[0, :k] <= blur + _MARGIN * abs(means - means[0]).max(0)[:k]
         for j, (axis, following) in enumerate(zip(np.eye(k + 1), np.eye(k + 1)[1:], strict=False)):
             # A reflection in the plane of two eigenfunctions, at an angle that no network is likely to prefer.
             normal = xp.where(is_repeated[j], np.cos(1) * axis + np.sin(1) * following, axis)
@@ -74,9 +74,10 @@ class Eigenfunctions(Integral):
 
 @functools.partial(jax.jit, static_argnames="k")
 def _spectrum(
-    connectivity: Connectivity, latents: Array, masses: Array, sent: Array, draws: Array, k: int
+    connectivity: Connectivity, sources: Points, sent: Array, draw_masses: Array, draws: Array, k: int
 ) -> tuple[Spectrum, Array]:
-    scale, signal = jnp.split(sent, 2, 1)
+    (latents, _, masses), (scale, signal) = sources, jnp.split(sent, 2, 1)
+    size = (draw_masses * with_rows(jnp.abs(draws[:, 1]), len(draw_masses))).sum()
     roots = jnp.where(masses > 0, jnp.sqrt(jnp.where(masses > 0, masses, 1)), 0)[:, None]
     with jax.default_matmul_precision("highest"):
         edges = connectivity.to_measure(latents, latents, jnp.ones_like(masses))
@@ -85,4 +86,4 @@ def _spectrum(
     sent = divide(scale * vectors, roots * values)
     # On graphs, the eigenvalues of the noise lie around 0. They outrank a negative one, and their vectors never settle.
     has_limit = values[k - 1] > resolution(values)
-    return Spectrum(values, means, sent, jnp.abs(draws[:, 1]).mean()), sent[:, :k] * jnp.where(has_limit, 1, jnp.nan)
+    return Spectrum(values, divide(means, size), sent), sent[:, :k] * jnp.where(has_limit, 1, jnp.nan)
