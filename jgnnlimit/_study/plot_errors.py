@@ -28,6 +28,23 @@ class Curve(NamedTuple):
     at_floor: np.ndarray
 
 
+def across(curves: Sequence[Curve]) -> Curve:
+    """The mean of the curves and of their slopes, in a band that holds them all. A doubt about one shows in it."""
+    if len({(curve.name, *np.sort(curve.sizes)) for curve in curves}) != 1:
+        raise ValueError("a list under one label must hold one or more studies of the same sizes and the same error")
+    first = curves[0]
+    means, unresolved, at_floor = (
+        np.array([getattr(curve, field)[np.argsort(curve.sizes)] for curve in curves])
+        for field in ("mean", "unresolved", "at_floor")
+    )
+    slope = None if first.slope is None else float(np.array([curve.slope for curve in curves]).mean())
+    theory = first.theory_slope if len({curve.theory_slope for curve in curves}) == 1 else None
+    band = np.array([means.min(0), means.max(0)])
+    return Curve(
+        first.name, np.sort(first.sizes), means.mean(0), band, slope, theory, unresolved.any(0), at_floor.all(0)
+    )
+
+
 def _literal(text: str) -> str:
     """A user's label stays text: "$" would start mathematics, and a leading "_" would hide it."""
     return "\u200b" * text.startswith("_") + text.replace("$", r"\$")  # U+200B is a space of no width.

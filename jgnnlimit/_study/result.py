@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jgnnlimit._limits.solver import precision
 from jgnnlimit._study.csv_file import Key
-from jgnnlimit._study.plot_errors import Curve, draw, new_axes
+from jgnnlimit._study.plot_errors import Curve, across, draw, new_axes
 from jgnnlimit._study.store import MetricRow, Row, SizeFacts
 
 if TYPE_CHECKING:
@@ -301,11 +301,14 @@ class Study:
         return Curve(name, self.sizes, mean, band, slope, self.theory_slope, unresolved, self._at_floor(errors))
 
 
-def plot_studies(studies: Mapping[str, Study], ax: "Axes | None" = None, *, metric: str | None = None) -> "Axes":
+def plot_studies(
+    studies: Mapping[str, Study | Sequence[Study]], ax: "Axes | None" = None, *, metric: str | None = None
+) -> "Axes":
     """Draw several studies on one pair of axes, each under its label, and return the axes.
 
     Args:
-        studies: The studies, by label.
+        studies: The studies, by label. A list under one label, such as one study for each seed, gives one curve: the
+            mean of theirs, in a band from the lowest to the highest. Its studies must have the same sizes.
         ax: Where to draw. By default, a new figure.
         metric: One of the studies' `metrics`, in place of the MAE.
     """
@@ -313,7 +316,9 @@ def plot_studies(studies: Mapping[str, Study], ax: "Axes | None" = None, *, metr
         raise TypeError("studies must map at least one label to a Study")
     ax = new_axes() if ax is None else ax
     for label, study in studies.items():
-        study.plot(ax, label=str(label), metric=metric)
+        group = [study] if isinstance(study, Study) else list(study)
+        curves = [each._curve(not each.nodewise, metric) for each in group]
+        draw(curves[0] if isinstance(study, Study) else across(curves), group[0]._size_symbol, ax, str(label), {})
     return ax
 
 

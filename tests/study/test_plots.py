@@ -66,3 +66,16 @@ def test_plot_shows_the_data_and_keeps_labels_as_text(study):
     for values in study.mae.mean(1), study.mae.mean(1).prod() ** (1 / 3) * np.array([2, 1, 0.5]), [3, 2, 1], [1, 1, 1]:
         assert any(np.allclose(line, values) for line in drawn)
     assert "costs" in ax.get_legend().get_texts()[0].get_text()
+
+
+def test_a_list_of_studies_is_one_curve_in_a_band_that_holds_them_all():
+    study = jg.load_study(DATA / "study-1")
+    tripled = dataclasses.replace(study, sizes=study.sizes[::-1], mae=3 * study.mae[::-1])
+    ax, means = jg.plot_studies({"seeds": [study, tripled]}, Figure().subplots()), study.mae.mean(1)
+    np.testing.assert_allclose(ax.lines[0].get_ydata(), 2 * means)
+    np.testing.assert_allclose(
+        np.unique(ax.collections[0].get_paths()[0].vertices[:, 1]), np.unique([means, 3 * means])
+    )
+    for unfit in [], [study, dataclasses.replace(study, sizes=study.sizes + 1)]:
+        with pytest.raises(ValueError, match="same sizes"):
+            jg.plot_studies({"seeds": unfit}, ax)
