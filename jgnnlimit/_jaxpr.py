@@ -6,6 +6,10 @@ from typing import Any
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
+# The primitives that only move the entries of their operands.
+REARRANGEMENTS = {"broadcast_in_dim", "concatenate", "copy", "reshape", "rev", "slice", "split", "squeeze", "stack"}
+REARRANGEMENTS |= {"tile", "transpose", "unstack"}
+
 
 def interpret(closed: Any, args: Sequence[Any], apply: Callable[[JaxprEqn, list[Any]], Sequence[Any]]) -> list[Any]:
     """Evaluate a closed jaxpr, with nested `jit` calls inlined and `apply` in charge of every other equation."""

@@ -69,12 +69,8 @@ class PyTreeObject:
         return f"{type(self).__name__}({', '.join(f'{name}={text}' for name, text in shown.items())})"
 
 
-def _is_leaf(value: object) -> bool:
-    return jax.tree_util.all_leaves([value])
-
-
 def _is_traced(value: object) -> bool:
-    return is_array(value) or (value is not None and not _is_leaf(value))
+    return is_array(value) or (value is not None and not jax.tree_util.all_leaves([value]))
 
 
 @jax.tree_util.register_static

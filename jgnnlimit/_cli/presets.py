@@ -1,5 +1,6 @@
 """The model, networks and task that the command works with."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
@@ -11,10 +12,11 @@ import jgnnlimit as jg
 from jgnnlimit import _checks
 
 AggregationName = Literal["conv", "normalized", "attention", "max"]
-AGGREGATIONS: tuple[AggregationName, ...] = ("conv", "normalized", "attention", "max")
+# Each aggregation, with the title of its panel.
+AGGREGATIONS = {"conv": "convolution", "normalized": "normalised convolution", "attention": "attention", "max": "max"}
 
 
-def check(settings: dict[str, Any], dims: tuple[int, ...], dims_flag: str = "--dims") -> None:
+def check(settings: dict[str, Any], dims: Sequence[int], dims_flag: str = "--dims") -> None:
     """Refuse flags that are out of range. `dims_flag` is the name under which the command takes `dims`."""
     for flag, values, smallest, largest in (
         (dims_flag, dims, 1, 64),
@@ -40,7 +42,7 @@ def model(dim: int, scale: float) -> jg.RandomGraphModel:
     return jg.RandomGraphModel(jg.GaussianKernel(scale), jg.Uniform(dim))
 
 
-def network(aggregation: AggregationName, depth: int, width: int, seed: int, *, readout: bool = False) -> jg.MPGNN:
+def network(aggregation: str, depth: int, width: int, seed: int, *, readout: bool = False) -> jg.MPGNN:
     """Layers with ψ(z) = tanh(z A + b). For one seed, all aggregations share their ψ. `readout` adds an affine head."""
     # The scores draw from a stream of their own, so that they leave ψ as it is. Any large number would serve for 2**30.
     psi_rngs, score_rngs = nnx.Rngs(seed), nnx.Rngs(jax.random.fold_in(jax.random.key(seed), 2**30))

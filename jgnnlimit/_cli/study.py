@@ -3,7 +3,7 @@
 import functools
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -24,14 +24,13 @@ from jgnnlimit._training.weights import to_host
 
 # The threads that run studies have names that start with this, by which `main` finds them.
 WORKER = "jgnnlimit study"
-_TITLES = {"conv": "convolution", "normalized": "normalised convolution", "attention": "attention", "max": "max"}
 
 
 class _Job(NamedTuple):
     """What one command studies. The settings and the fingerprints go into its folder's manifest."""
 
     subject: str
-    limits: dict[str, Callable[[], Any]]  # What builds each curve's limit, by the name of its folder.
+    limits: Mapping[str, Callable[[], Any]]  # What builds each curve's limit, by the name of its folder.
     settings: dict[str, Any]
     fingerprints: dict[str, list[float]]
     labels: dict[str, str]  # The user's own, by the name of the folder.
@@ -81,12 +80,7 @@ def study(
         raise ValueError(
             f"{chosen[-1]} sets the aggregation, dimension, depth, width, scale and weights; leave those flags out"
         )
-    if setup is not None:
-        job = _setup_file_job(setup)
-    elif weights is not None:
-        job = _trained_job(weights, seed)
-    else:
-        job = _random_job(aggregations, dims, preset_flags, seed)
+    job = _setup_file_job(setup) if setup else _preset_job(aggregations, dims, preset_flags, weights, seed)
     # All preset models allow the same sizes.
     for model in [build().model for build in job.limits.values()] if setup else [presets.model(1, 1.0)]:
         check_sizes(sizes, model)
@@ -122,7 +116,7 @@ def _saved_curves(out: Path) -> list[str]:
 
 def _preset_results(out: Path) -> list[report.Result]:
     saved, results = _saved_curves(out), []
-    for name, title in _TITLES.items():
+    for name, title in presets.AGGREGATIONS.items():
         for dim in sorted(int(found[1]) for folder in saved if (found := re.fullmatch(rf"{name}-d(\d+)", folder))):
             names: dict[str, str | int] = {"aggregation": name, "dim": dim}
             results.append(report.Result(names, title, f"d = {dim}", jg.load_study(out / f"{name}-d{dim}")))
@@ -137,41 +131,37 @@ def _labelled_results(out: Path, first: list[str]) -> list[report.Result]:
     return results
 
 
-def _preset_limit(net: jg.MPGNN, name: AggregationName, dim: int, scale: float) -> Callable[[], jg.Limit]:
-    # A quarter of the default quadrature points is ample for means, and the study refines where it is not.
-    return lambda: jg.limit(net, presets.model(dim, scale), presets.signal, resolution=0 if name == "max" else -1)
-
-
-def _random_job(
-    aggregations: tuple[AggregationName, ...] | None, dims: tuple[int, ...] | None, flags: dict[str, Any], seed: int
+def _preset_job(
+    names: Sequence[str] | None, dims: Sequence[int] | None, flags: dict[str, Any], weights: Path | None, seed: int
 ) -> _Job:
-    settings: dict[str, Any] = {"depth": 3, "width": 4, "scale": 1.0}
-    settings |= {name: value for name, value in flags.items() if value is not None}
-    dims = (2, 3, 5) if dims is None else dims
-    aggregations = presets.AGGREGATIONS if aggregations is None else aggregations
+    given: dict[str, Any] = {"depth": 3, "width": 4, "scale": 1.0}
+    subject, fingerprints = "random weights", {}
+    if weights is not None:
+        trained, given = trained_network(weights)
+        names, dims = [given["aggregation"]], [given["dim"]]
+        subject = f"weights after {given['steps']} steps of training"
+        fingerprints = {"trained weights": [float(abs(array).mean()) for array in to_host(trained).values()]}
+    settings: dict[str, Any] = {name: given[name] if value is None else value for name, value in flags.items()}
+    names, dims = list(presets.AGGREGATIONS) if names is None else names, (2, 3, 5) if dims is None else dims
     presets.check(settings | {"seed": seed}, dims)
-    if not aggregations:
+    if not names:
         raise ValueError("--aggregations needs at least one of " + ", ".join(presets.AGGREGATIONS))
-    nets = {name: presets.network(name, settings["depth"], settings["width"], seed) for name in aggregations}
-    limits = {f"{name}-d{d}": _preset_limit(nets[name], name, d, settings["scale"]) for name in nets for d in dims}
-    return _Job("random weights", limits, settings, {}, {})
 
+    def build(name: str, dim: int) -> jg.Limit:
+        net = trained if weights else presets.network(name, settings["depth"], settings["width"], seed)
+        # A quarter of the default quadrature points is ample for means, and the study refines where it is not.
+        resolution = 0 if name == "max" else -1
+        return jg.limit(net, presets.model(dim, settings["scale"]), presets.signal, resolution=resolution)
 
-def _trained_job(folder: Path, seed: int) -> _Job:
-    net, trained = trained_network(folder)
-    settings = {name: trained[name] for name in ("depth", "width", "scale")}
-    presets.check(settings | {"seed": seed}, (trained["dim"],))
-    name, dim = trained["aggregation"], trained["dim"]
-    limits = {f"{name}-d{dim}": _preset_limit(net, name, dim, trained["scale"])}
-    fingerprints = {"trained weights": [float(abs(array).mean()) for array in to_host(net).values()]}
-    return _Job(f"weights after {trained['steps']} steps of training", limits, settings, fingerprints, {})
+    limits = {f"{name}-d{dim}": functools.partial(build, name, dim) for name in names for dim in dims}
+    return _Job(subject, limits, settings, fingerprints, {})
 
 
 def _setup_file_job(path: Path) -> _Job:
     limits = setup_file.limits_in(path)
     labels = {setup_file.folder_name(label): label for label in limits}
     builders = {name: functools.partial(limits.__getitem__, label) for name, label in labels.items()}
-    return _Job(f"the limits of {path}", dict(builders), {"command": "study --setup"}, {}, labels)
+    return _Job(f"the limits of {path}", builders, {"command": "study --setup"}, {}, labels)
 
 
 def _run_all(run: Callable[[str], None], cases: list[str]) -> None:

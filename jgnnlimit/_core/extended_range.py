@@ -24,12 +24,9 @@ from jgnnlimit._core.neighborhood import trace_message
 from jgnnlimit._core.program import FEATURES, Program, Step
 from jgnnlimit._core.traced import ZERO_GUARD, Code, fitted
 from jgnnlimit._core.tracing import record, trace_program
-from jgnnlimit._jaxpr import evaluate, interpret
+from jgnnlimit._jaxpr import REARRANGEMENTS, evaluate, interpret
 
-_MOVING = frozenset(
-    """broadcast_in_dim concatenate copy dynamic_slice dynamic_update_slice gather pad reshape rev select_n slice split
-    squeeze stack stop_gradient tile transpose unstack""".split()  # noqa: SIM905
-)
+_MOVING = REARRANGEMENTS | {"dynamic_slice", "dynamic_update_slice", "gather", "pad", "select_n", "stop_gradient"}
 # Scaling all operands of these alike scales a result that is a number, and leaves a truth value or an index as it is.
 _HOMOGENEOUS = frozenset(
     """abs add add_any argmax argmin clamp eq ge gt is_finite le lt max min ne neg reduce_max reduce_min reduce_sum

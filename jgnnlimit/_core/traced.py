@@ -14,16 +14,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
-from jgnnlimit._jaxpr import evaluate, inner_jaxprs, interpret
+from jgnnlimit._jaxpr import REARRANGEMENTS, evaluate, inner_jaxprs, interpret
 from jgnnlimit._pytree import PyTree, PyTreeObject
 
 # The name of a scope in which the package only guards a smooth formula against 0 / 0.
 ZERO_GUARD = "zero_guard"
 # Operations that put no jump, kink or infinite slope into a function.
-_ANALYTIC = frozenset(
-    """add add_any broadcast_in_dim closed_call concatenate copy cos cosh custom_jvp_call div dot_general erf erfc exp
-    exp2 expm1 integer_pow iota jit log log1p logistic mul neg reduce_prod reduce_sum reshape reshard rev sin sinh
-    slice split square squeeze stack stop_gradient sub tanh tile transpose unstack""".split()  # noqa: SIM905
+_ANALYTIC = REARRANGEMENTS.union(
+    """add add_any closed_call cos cosh custom_jvp_call div dot_general erf erfc exp exp2 expm1 integer_pow iota jit log
+    log1p logistic mul neg reduce_prod reduce_sum reshard sin sinh square stop_gradient sub tanh""".split()  # noqa: SIM905
 )
 _JUMPS = frozenset({"argmax", "argmin", "ceil", "convert_element_type", "eq", "floor", "ge", "gt", "le", "lt", "ne"})
 _JUMPS |= {"rem", "round", "sign"}

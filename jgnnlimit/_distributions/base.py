@@ -62,11 +62,7 @@ class Distribution(PyTreeObject):
     """The members that describe the support rely on the formula, so they are asked only of what `traced` returns."""
 
     dim: int
-
-    @property
-    def intrinsic_dim(self) -> int:
-        """The dimension of the support, as far as it is known."""
-        return self.dim
+    intrinsic_dim: int  # The dimension of the support, as far as it is known.
 
     def is_bounded(self) -> bool:
         """Whether the support is certain to be bounded."""
@@ -155,7 +151,6 @@ class Continuous(Distribution):
         return self.place(units), self.in_support(lax.stop_gradient(units) * (1 - 2e-6) + 1e-6)
 
     def sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:
-        """Draw n independent points, as an array of shape (n, dim)."""
         return self.place(self.sample_cube(key, n))
 
     def weighted_sample(self, key: Array, n: int) -> tuple[Array, Array]:
@@ -173,7 +168,7 @@ class TracedSampler(Distribution):
     """A sampler that was traced for `size` points. Other numbers of points are picked from whole draws."""
 
     def __init__(self, draw: Traced, size: int, dim: int) -> None:
-        self.draw, self.size, self.dim = draw, size, dim
+        self.draw, self.size, self.dim, self.intrinsic_dim = draw, size, dim, dim
 
     def sample(self, key: Array, n: int) -> Array:
         if n == self.size:

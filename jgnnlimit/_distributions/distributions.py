@@ -36,7 +36,7 @@ class Box(Continuous, Cube, Boxed):
             raise ValueError("low and high must be finite, with low < high on every axis")
         _checks.resolvable(np.stack(corners), "the corners of the box")
         self.low, self.high = map(_Coordinates, corners)
-        self.dim = self.cube_dim = len(self.low)
+        self.dim = self.cube_dim = self.intrinsic_dim = len(self.low)
         self.extent = float(np.max(corners[1] - corners[0]))
 
     def place(self, unit: Array) -> Array:
@@ -70,10 +70,7 @@ class Sphere(Continuous, Cube):
     def __init__(self, dim: int) -> None:
         self.dim = _checks.integer(dim, "dim", minimum=2, maximum=_LARGEST_DIM)
         self.cube_dim, self.extent = (dim - 1, 2 * math.pi) if dim <= 3 else (dim, math.inf)
-
-    @property
-    def intrinsic_dim(self) -> int:
-        return self.dim - 1
+        self.intrinsic_dim = dim - 1
 
     def place(self, unit: Array) -> Array:
         if self.dim > 3:
@@ -106,6 +103,7 @@ class Density(Continuous, Cube):
         self.base, self.function = base, as_pytree(density, "density")
         self.bound = _checks.positive(bound, "bound")
         self.dim, self.cube_dim, self.extent = base.dim, base.cube_dim, base.extent
+        self.intrinsic_dim = base.intrinsic_dim
         values = jax.vmap(self.function)(base.sample(jax.random.key(0), 4096))
         if values.ndim != 1:
             raise ValueError(f"density must return a scalar, got shape {values.shape[1:]}")
@@ -116,10 +114,6 @@ class Density(Continuous, Cube):
                 f"density must lie in [0, bound] and average at least bound / 10000, but it runs from "
                 f"{values.min():.4g} to {values.max():.4g} with bound = {bound}"
             )
-
-    @property
-    def intrinsic_dim(self) -> int:
-        return self.base.intrinsic_dim
 
     def _argument(self, name: str) -> object:
         # The argument `density` is stored as `function`, because a method has its name.
@@ -171,11 +165,7 @@ class PushForward(Continuous, Cube):
             raise TypeError("base must be a continuous distribution, such as Box; for others, use push_forward")
         self.base, self.phi, self.cube_dim = base, as_pytree(phi, "phi"), base.cube_dim
         self.dim = jax.eval_shape(self.place, jnp.zeros((1, base.cube_dim))).shape[1]
-        self.density_varies = base.density_varies
-
-    @property
-    def intrinsic_dim(self) -> int:
-        return self.base.intrinsic_dim
+        self.density_varies, self.intrinsic_dim = base.density_varies, base.intrinsic_dim
 
     def analytic(self) -> bool:
         return self.base.analytic() and is_analytic([_trace_at_a_point(self.phi, self.base.dim).code])
@@ -210,13 +200,15 @@ class Discrete(Distribution, Atomic):
     `masses` are equal by default, and are scaled to sum to one. Nodes are drawn with replacement.
     """
 
+    layout_dim = 1
+
     def __init__(self, points: Float[ArrayLike, "atoms dim"], masses: Float[ArrayLike, " atoms"] | None = None) -> None:
         self.points = _checks.matrix(points, "points", "(atoms, dim)")
         count, self.dim = self.points.shape
+        self.intrinsic_dim = self.dim
         self.masses = _checks.masses(jnp.ones(count, self.points.dtype) if masses is None else masses, count, "masses")
 
     def sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:
-        """Draw n independent points, as an array of shape (n, dim)."""
         return self.points[self.sample_labels(key, n)]
 
     def weighted_sample(self, key: Array, n: int) -> tuple[Array, Array]:
@@ -225,10 +217,6 @@ class Discrete(Distribution, Atomic):
 
     def sample_labels(self, key: Array, n: int) -> Array:
         return draw_labels(key, self.masses, n)
-
-    @property
-    def layout_dim(self) -> int:
-        return 1
 
     def lay_out(self, units: Array) -> tuple[Array, Array]:
         index = part_of(units, len(self.masses))
@@ -266,7 +254,8 @@ class Sampler(Distribution):
         if len(shape) != 2 or shape[0] != 3:
             raise ValueError(f"distribution must sample an array of shape (n, dim), got {shape} for n = 3")
         # Under jit, whatever NumPy draws is a constant. Only a single atom may give the same points for two keys.
-        self.dim, compiled = shape[1], jax.jit(lambda key: self.sample(key, 64))
+        self.dim = self.intrinsic_dim = shape[1]
+        compiled = jax.jit(lambda key: self.sample(key, 64))
         first, second = (compiled(jax.random.key(seed)) for seed in range(2))
         if _checks.is_concrete(first) and np.array_equal(first, second) and np.ptp(first, 0).any():
             raise ValueError(

@@ -35,7 +35,7 @@ class Normal(Continuous, Cube):
     def __init__(
         self, dim: int, *, mean: Float[ArrayLike, "*#dim"] = 0.0, scale: Float[ArrayLike, "*#dim"] = 1.0
     ) -> None:
-        self.dim = self.cube_dim = _checks.integer(dim, "dim", minimum=1, maximum=1 << 20)
+        self.dim = self.cube_dim = self.intrinsic_dim = _checks.integer(dim, "dim", minimum=1, maximum=1 << 20)
         self.mean, self.scale = _checks.floating(mean), _checks.floating(scale)
         for name, value in {"mean": self.mean, "scale": self.scale}.items():
             if value.shape not in ((), (self.dim,)):
@@ -75,7 +75,6 @@ class Normal(Continuous, Cube):
         return ((self.scale > 0) | (points == self.mean)).all(1)
 
     def sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:
-        """Draw n independent points, as an array of shape (n, dim)."""
         return self.mean + self.scale * jax.random.normal(key, (n, self.dim))
 
     def weighted_sample(self, key: Array, n: int) -> tuple[Array, Array]:
@@ -105,14 +104,10 @@ class Mixture(Distribution):
         if not isinstance(parts, list | tuple) or not parts:
             raise TypeError(f"parts must be a list of at least one distribution, got {parts!r}")
         self.parts = tuple(map(as_distribution, parts))
-        self.dim = self.parts[0].dim
+        self.dim, self.intrinsic_dim = self.parts[0].dim, max(part.intrinsic_dim for part in self.parts)
         if any(part.dim != self.dim for part in self.parts):
             raise ValueError(f"parts must have one dimension, got {[part.dim for part in self.parts]}")
         self.masses = _checks.masses(np.ones(len(parts)) if masses is None else masses, len(parts), "masses")
-
-    @property
-    def intrinsic_dim(self) -> int:
-        return max(part.intrinsic_dim for part in self.parts)
 
     def is_bounded(self) -> bool:
         return offers(self, Mixture) and all(part.is_bounded() for part in self.parts)
@@ -143,7 +138,6 @@ class Mixture(Distribution):
         return self.with_fields(parts=tuple(part.traced(size) for part in self.parts))
 
     def sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:
-        """Draw n independent points, as an array of shape (n, dim)."""
         label_key, *keys = jax.random.split(key, 1 + len(self.parts))
         draws = jnp.stack([part.sample(key, n) for part, key in zip(self.parts, keys, strict=True)])
         return draws[draw_labels(label_key, self.masses, n), jnp.arange(n)]

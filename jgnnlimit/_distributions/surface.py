@@ -39,7 +39,7 @@ class Surface(Continuous, Cube):
         (100, 3)
     """
 
-    cube_dim = 2
+    cube_dim = intrinsic_dim = 2
     extent = math.inf  # The map from the square jumps between faces, so no Gauss rule suits it.
 
     def __init__(self, vertices: Float[ArrayLike, "vertices dim"], faces: Int[ArrayLike, "faces 3"]) -> None:
@@ -61,10 +61,6 @@ class Surface(Continuous, Cube):
             self.corners = jnp.asarray(np.sort(np.unique(faces, return_index=True)[1]), "int32")
             self.nearby = jnp.asarray(_nearby(points[faces].mean(1)), "int32")
 
-    @property
-    def intrinsic_dim(self) -> int:
-        return 2
-
     def check_resolves(self, scale: float | Array) -> None:
         """Refuse a kernel's scale that is close to the rounding of the points."""
         if not _checks.is_concrete(self.vertices, scale):
@@ -85,7 +81,6 @@ class Surface(Continuous, Cube):
         return areas / lax.stop_gradient(areas)
 
     def sample(self, key: PRNGKeyArray, n: int) -> Float[Array, "n dim"]:
-        """Draw n independent points, as an array of shape (n, dim)."""
         # One float32 number has too few digits to pick both a face of a large mesh and a place in it.
         face_key, place_key = jax.random.split(key)
         areas = self.areas()

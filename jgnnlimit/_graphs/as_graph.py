@@ -5,7 +5,7 @@ import itertools
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from numbers import Integral
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -96,7 +96,6 @@ def as_graph(
         edges = readers.from_index(edge_index, edge_weight, size)
     else:
         edges = readers.from_labelled_index(edge_index, edge_weight)
-    edges = _without_zeros(edges) if edges.from_matrix else edges
     if weight is None:  # A blank cell of a matrix stays NaN, to be refused, as it may or may not be an edge.
         edges.weights = np.where(np.isnan(edges.weights), np.nan, 1)
     if nodes is None:
@@ -105,7 +104,12 @@ def as_graph(
         edges = _reorder(edges, nodes, may_add=graph is None)
     if size not in (None, edges.size):
         raise ValueError(f"size is {size}, but there are {edges.size} nodes; list isolated ones in nodes")
-    edges = _orient(edges, flow)
+    if flow not in (None, "column_to_row", "row_to_column"):
+        raise ValueError(f"flow={flow!r} is unknown; {_FLOW}")
+    if flow is not None and not edges.from_matrix:
+        raise ValueError("flow is for matrices; along a listed edge, messages go from its source to its target")
+    if flow == "row_to_column":
+        edges.senders, edges.receivers = edges.receivers, edges.senders
     count = _checks.integer(edges.size, "the number of nodes", minimum=2)
     slots, weights, found = _apply_choices(edges, choices)
     if problems := _problems(edges, choices, found, lacks_flow=edges.from_matrix and flow is None):
@@ -133,14 +137,6 @@ def _as_numbers(labels: Sequence[Hashable]) -> list[int] | None:
     """The labels as integers if all are whole numbers, perhaps still the text that a file held."""
     numbers = [int(x) for x in labels if isinstance(x, Integral) or (isinstance(x, str) and x.isdecimal())]
     return numbers if len(numbers) == len(labels) else None
-
-
-def _without_zeros(edges: RawEdges) -> RawEdges:
-    """A zero in a matrix is no edge, even if it is stored, so a sparse matrix means what its dense form does."""
-    kept = edges.weights != 0
-    return dataclasses.replace(
-        edges, senders=edges.senders[kept], receivers=edges.receivers[kept], weights=edges.weights[kept]
-    )
 
 
 def _positions(graph: object, edges: RawEdges) -> Array | None:
@@ -194,26 +190,11 @@ def _sorted(labels: Sequence[Hashable], request: str) -> list[Hashable]:
         raise ValueError(f"the labels cannot be sorted ({error}); pass nodes= with their order") from None
 
 
-def _orient(edges: RawEdges, flow: str | None) -> RawEdges:
-    if flow not in (None, "column_to_row", "row_to_column"):
-        raise ValueError(f"flow={flow!r} is unknown; {_FLOW}")
-    if flow is not None and not edges.from_matrix:
-        raise ValueError("flow is for matrices; along a listed edge, messages go from its source to its target")
-    if flow == "row_to_column":
-        return dataclasses.replace(edges, senders=edges.receivers, receivers=edges.senders)
-    return edges
+def _apply_choices(edges: RawEdges, choices: Mapping[str, str]) -> tuple[np.ndarray, np.ndarray, dict[str, int]]:
+    """Merge duplicates, and treat loops, directions and large weights as chosen.
 
-
-class _Cleaned(NamedTuple):
-    slots: np.ndarray  # receiver * size + sender, in increasing order.
-    weights: np.ndarray
-    found: dict[str, int]  # How many edges each option concerns.
-
-
-def _apply_choices(edges: RawEdges, choices: Mapping[str, str]) -> _Cleaned:
-    """Merge duplicates, and treat loops, directions and large weights as chosen. Count the edges of each kind.
-
-    An edge is known by its slot, which is its position in the flattened adjacency matrix.
+    Return the slots in increasing order, their weights, and how many edges each option concerns. An edge's slot is its
+    position in the flattened adjacency matrix.
     """
     size, found = int(edges.size), {}
     listed = edges.receivers * size + edges.senders
@@ -238,7 +219,7 @@ def _apply_choices(edges: RawEdges, choices: Mapping[str, str]) -> _Cleaned:
     if choices["self_loops"] == "add":
         missing = np.setdiff1d(np.arange(size) * (size + 1), slots)
         slots, weights = _merge(np.append(slots, missing), np.append(weights, np.ones(len(missing))), np.add)
-    return _Cleaned(slots, weights, found)
+    return slots, weights, found
 
 
 def _merge(slots: np.ndarray, weights: np.ndarray, combine: np.ufunc) -> tuple[np.ndarray, np.ndarray]:
@@ -257,7 +238,7 @@ def _problems(edges: RawEdges, choices: Mapping[str, str], found: dict[str, int]
             "a matrix a missing edge is 0"
         )
     may_sum = choices["duplicates"] == "error" and found["duplicates"]
-    if_summed = _apply_choices(edges, {**choices, "duplicates": "sum"}).found if may_sum else found
+    if_summed = _apply_choices(edges, {**choices, "duplicates": "sum"})[2] if may_sum else found
     for option, (what, _) in _OPTIONS.items():
         if choices[option] == "error" and (found[option] or if_summed[option]):
             count = found[option] or f"{if_summed[option]}, if duplicates are summed"

@@ -1,6 +1,6 @@
 """Read other libraries' graphs as plain lists of edges. Of those libraries, only SciPy is imported.
 
-A reader only lists what its container holds. It merges and drops nothing, so that every container meets the same
+A reader only lists what its container holds. It merges nothing, so that every container meets the same
 checks: those of `RawEdges` here, and then those of `as_graph`.
 """
 
@@ -36,7 +36,7 @@ class RawEdges:
     weights: Any
     size: int
     labels: Sequence[Hashable] | None = None  # What the user calls each node, if not by its number.
-    from_matrix: bool = False  # If so, `as_graph` drops the zeros, and lets `flow` choose the direction.
+    from_matrix: bool = False  # If so, `flow` chooses the direction.
 
     def __post_init__(self) -> None:
         if self.size > LARGEST_GRAPH:
@@ -46,12 +46,14 @@ class RawEdges:
             raise ValueError(
                 f"edges must join node numbers from 0 to {self.size - 1}, got {ends.min()} to {ends.max()}; {_IF_IDS}"
             )
-        self.senders, self.receivers = self.senders.astype(np.int64), self.receivers.astype(np.int64)
         _refuse_blanks(self.labels or ())
         weights = np.ones(count) if self.weights is None else _real(self.weights)
         if weights.shape not in ((count,), (count, 1)):
             raise ValueError(f"the weights must have shape {(count,)}, one for each edge, got {weights.shape}")
-        self.weights = weights.reshape(count)
+        # A zero in a matrix is no edge, even if it is stored, so a sparse matrix means what its dense form does.
+        kept = weights.reshape(count) != 0 if self.from_matrix else slice(None)
+        self.senders, self.receivers = self.senders[kept].astype(np.int64), self.receivers[kept].astype(np.int64)
+        self.weights = weights.reshape(count)[kept]
 
 
 def _array(values: Any) -> np.ndarray:
@@ -143,7 +145,7 @@ def _entries(matrix: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, tuple[int
         rows, columns = _array(stored._indices())  # `indices()` needs `coalesce`, which would hide duplicates.
         return rows, columns, _array(stored._values()), shape[:2]  # A third axis holds a vector for each edge.
     if len(shape) != 2:
-        raise _not_square(shape)
+        _square_size(shape)  # This raises the error.
     if scipy.sparse.issparse(matrix):
         stored = matrix.tocoo()  # type: ignore[attr-defined]
         return stored.row, stored.col, stored.data, shape
@@ -152,16 +154,12 @@ def _entries(matrix: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, tuple[int
     return rows, columns, dense[rows, columns], shape
 
 
-def _not_square(shape: tuple[int, ...]) -> ValueError:
-    return ValueError(
-        f"a graph must be a square matrix, a NetworkX graph or PyG data, got shape {shape}; pass a list of edges as "
-        "as_graph(edge_index=...), of shape (2, edges)"
-    )
-
-
 def _square_size(shape: tuple[int, ...]) -> int:
-    if shape[0] != shape[1]:
-        raise _not_square(shape)
+    if len(shape) != 2 or shape[0] != shape[1]:
+        raise ValueError(
+            f"a graph must be a square matrix, a NetworkX graph or PyG data, got shape {shape}; pass a list of edges "
+            "as as_graph(edge_index=...), of shape (2, edges)"
+        )
     return shape[0]
 
 

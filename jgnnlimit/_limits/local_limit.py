@@ -34,7 +34,7 @@ from jgnnlimit._limits.solver import Expectation, Readout, Solver, check_readout
 from jgnnlimit._limits.status import derivatives
 from jgnnlimit._models.mean_weight import mean_weight
 from jgnnlimit._models.models import RandomGraphModel
-from jgnnlimit._models.sparse_bernoulli import draw_sparse, known_ceiling
+from jgnnlimit._models.sparse_bernoulli import known_ceiling
 
 _SMALLER, _MORE = 8, 4  # The graphs of the check have an eighth of the nodes, and are four times as many.
 _SIGNIFICANT = 5  # By chance, the two sizes differ by so many standard errors about once in 10^5 means.
@@ -271,33 +271,25 @@ def _draw_graphs(model: RandomGraphModel, key: Array, size: _GraphSize, count: i
         return lax.map(lambda index: _draw_graph(model, key, size, index), jnp.arange(count))
     # A list has a slot for each candidate pair, and a narrow kernel leaves most unused. Known lists can be shortened.
     with jax.core.eval_context():
-        graphs = [_used_slots(jax.device_get(_draw_graph(model, key, size, index))) for index in range(count)]
+        graphs = [_in_slots(jax.device_get(_draw_graph(model, key, size, index))) for index in range(count)]
     step = size.nodes // 2  # Lengths are rounded up to this, so that other keys seldom compile anew.
     length = (max(len(graph.senders) for graph in graphs) // step + 1) * step
-    return jax.tree.map(lambda *parts: np.stack(parts), *(_padded(graph, length) for graph in graphs))
+    return jax.tree.map(lambda *parts: np.stack(parts), *(_in_slots(graph, length) for graph in graphs))
+
+
+def _in_slots(graph: SparseGraph, length: int = 0) -> SparseGraph:
+    """The same edges without unused slots, except for those that fill the list up to `length`."""
+    used = np.flatnonzero(graph.receivers < graph.size)
+    padding, unused = (0, max(length - len(used), 0)), {"senders": 0, "receivers": graph.size, "weights": 1}
+    lists = {name: np.pad(getattr(graph, name)[used], padding, constant_values=unused[name]) for name in unused}
+    return graph.replace(**lists)
 
 
 @functools.partial(jax.jit, static_argnames="size")
-def _draw_graph(model: RandomGraphModel, key: Array, size: _GraphSize, index: ArrayLike) -> SparseGraph:
+def _draw_graph(model: RandomGraphModel, key: Array, size: _GraphSize, index: ArrayLike) -> Any:
     # A study first folds in its size, which is never 0. So a study with the same key draws other graphs.
     key = functools.reduce(jax.random.fold_in, (0, size.nodes, index), key)
-    latents, noise = model.draw_nodes(key, size.nodes)
-    options: dict[str, Any] = {"self_loops": model.self_loops, "noise": noise, "count": None}
-    sparsity = jnp.asarray(size.sparsity)
-    return draw_sparse(key, model.kernel, latents, sparsity, largest_chance=size.largest_chance, **options)
-
-
-def _used_slots(graph: SparseGraph) -> SparseGraph:
-    used = np.flatnonzero(graph.receivers < graph.size)  # An unused slot has the receiver `graph.size`.
-    return graph.replace(senders=graph.senders[used], receivers=graph.receivers[used], weights=graph.weights[used])
-
-
-def _padded(graph: SparseGraph, length: int) -> SparseGraph:
-    def pad(values: Array, unused: int) -> np.ndarray:
-        return np.pad(values, (0, length - len(values)), constant_values=unused)
-
-    receivers = pad(graph.receivers, graph.size)
-    return graph.replace(senders=pad(graph.senders, 0), receivers=receivers, weights=pad(graph.weights, 1))
+    return model.with_fields(largest_chance=size.largest_chance).draw(key, size.nodes, None, size.sparsity)
 
 
 @jax.jit

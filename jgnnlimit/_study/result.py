@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 TABLE_COLUMNS = "n", "repeat", "mae", "rms", "pooled", "limit_error", "resolved"
 RESOLVED = 0.05  # The share of the mean MAE that the limit's own error may reach.
 _FACTS = "limit_spread", "limit_size", "theory_slope", "dtype", "readout", "nodewise"
-_UNKNOWN = SizeFacts(np.nan, np.nan, np.nan)
 
 
 def fit_slope(sizes: np.ndarray, errors: np.ndarray) -> np.ndarray:
@@ -65,12 +64,12 @@ class Study:
     readout: str | None
     nodewise: bool
     metrics: dict[str, np.ndarray]
+    mean_degrees: np.ndarray
+    isolated: np.ndarray
+    _magnitudes: np.ndarray  # For each size, that of the output at which the MAE is attained.
     _held: np.ndarray  # Which graphs the study holds, of shape (sizes, repeats).
-    _size_facts: Sequence[SizeFacts]
-    _notes_on_limit: Sequence[str]
-    _bernoulli: bool
     _size_symbol: str
-    _bounded_degree: bool  # Whether the limit itself has few neighbours, and so its own isolated nodes.
+    _facts: Mapping[str, Any]  # As in the manifest.
 
     @classmethod
     def _from_rows(
@@ -90,6 +89,7 @@ class Study:
             name: np.array([[values.get((name, n, repeat), np.nan) for repeat in range(repeats)] for n in sizes])
             for name in dict.fromkeys(name for name, _, _ in metrics)
         }
+        magnitudes, degrees, isolated = np.transpose([size_facts.get(n, (np.nan,) * 3) for n in sizes])
         return cls(
             sizes=np.array(sizes),
             **{name: column[name] for name in ("mae", "rms", "pooled")},
@@ -97,16 +97,13 @@ class Study:
             pooled_limit_errors=column["pooled_limit_error"].max(1, where=held, initial=0),
             **{name: facts[name] for name in _FACTS},
             metrics=named,
+            mean_degrees=degrees,
+            isolated=isolated,
+            _magnitudes=np.where(np.isnan(magnitudes), facts["limit_size"], magnitudes),
             _held=held,
-            _size_facts=[size_facts.get(n, _UNKNOWN) for n in sizes],
-            _notes_on_limit=facts["doubts"],
-            _bernoulli=facts["bernoulli"],
             _size_symbol=facts["size_symbol"],
-            _bounded_degree=facts["bounded_degree"],
+            _facts=facts,
         )
-
-    def _for_each_size(self, name: str) -> np.ndarray:
-        return np.array([getattr(facts, name) for facts in self._size_facts])
 
     def _mean(self, values: np.ndarray) -> np.ndarray:
         return values.mean(1, where=self._held)
@@ -117,14 +114,6 @@ class Study:
 
     def _is_resolved(self, errors: np.ndarray, limit_errors: np.ndarray) -> np.ndarray:
         return limit_errors <= RESOLVED * self._mean(errors)
-
-    @property
-    def mean_degrees(self) -> np.ndarray:
-        return self._for_each_size("mean_degree")
-
-    @property
-    def isolated(self) -> np.ndarray:
-        return self._for_each_size("isolated")
 
     @property
     def limit_error(self) -> float:
@@ -155,9 +144,7 @@ class Study:
         return self._fit(self.pooled)[1]
 
     def _at_floor(self, errors: np.ndarray) -> np.ndarray:
-        magnitudes = self._for_each_size("magnitude")
-        magnitudes = np.where(np.isnan(magnitudes), self.limit_size, magnitudes)
-        return self._mean(errors) <= rounding_floor(self.dtype, magnitudes)
+        return self._mean(errors) <= rounding_floor(self.dtype, self._magnitudes)
 
     def _fit(self, errors: np.ndarray, smallest: int = 0) -> tuple[float, np.ndarray]:
         """Return the slope over the sizes from `smallest` on, and its 95% bootstrap interval."""
@@ -173,7 +160,7 @@ class Study:
 
     @property
     def notes(self) -> list[str]:
-        return [*self._notes_on_limit, *self._notes_on_accuracy(), *self._notes_on_convergence()]
+        return [*self._facts["doubts"], *self._notes_on_accuracy(), *self._notes_on_convergence()]
 
     def _listed(self, where: np.ndarray) -> str:
         return f"{self._size_symbol} = " + ", ".join(map(str, self.sizes[where]))
@@ -189,12 +176,12 @@ class Study:
                     f"{slope:.2f}. These graphs are not approaching this limit at these sizes."
                 )
                 break
-        if self._bounded_degree:
+        if self._facts["bounded_degree"]:  # The limit itself has few neighbours, and so its own isolated nodes.
             return notes
         first, last = self.sizes.argmin(), self.sizes.argmax()
         ratios, span = self.mean_degrees / np.log(self.sizes), self.sizes[last] / self.sizes[first]
         stalls = span >= 2 and ratios[last] < ratios[first] * span**0.05  # Growth below n^0.05 counts as none.
-        if self._bernoulli and (ratios[last] < 1 or stalls):
+        if self._facts["bernoulli"] and (ratios[last] < 1 or stalls):
             notes.append(
                 f"The mean degree, {self.mean_degrees[last]:.3g} at n = {self.sizes[last]}, does not outgrow ln n. The "
                 "worst node reaches this limit only if it does."

@@ -24,14 +24,7 @@ from jgnnlimit._pytree import PyTree
 from jgnnlimit._training import weights
 from jgnnlimit._training.checkpoint import Checkpoint
 from jgnnlimit._training.leaves import Net, parameters, with_parameters
-from jgnnlimit._training.steps import (
-    STEPS_AT_ONCE,
-    Optimizer,
-    TrainState,
-    take_all_steps,
-    take_steps,
-    with_extra_arguments,
-)
+from jgnnlimit._training.steps import STEPS_AT_ONCE, Optimizer, TrainState, select, take_steps, with_extra_arguments
 
 
 @jax.tree_util.register_dataclass
@@ -77,9 +70,6 @@ def train(
             an unbroken run.
         progress: Whether to show a bar on a terminal.
 
-    Returns:
-        A record of the trained `net` and the `history` of the loss.
-
     Raises:
         NonFiniteLoss: If a loss or gradient is not finite, unless the optimiser skips such steps, as
             `optax.apply_if_finite` does.
@@ -114,22 +104,23 @@ def train(
     if not _checks.is_concrete(compiled_steps(state, 0, 0)):
         if path is not None:
             raise ValueError("under vmap or jit, or in a derivative, train cannot write a checkpoint; leave out path")
-        params, losses = take_all_steps(scalar_loss, optimizer, key, state, steps)
-        return Training(with_parameters(net, params), losses)  # type: ignore[arg-type]
+        state, losses, taken, _ = take_steps(scalar_loss, optimizer, key, state, 0, steps, steps)
+        params = select(taken[-1], state.params, state.last_finite)
+        return Training(with_parameters(net, params), jnp.where(taken, losses, jnp.nan))  # type: ignore[arg-type]
     with contextlib.ExitStack() as stack:
         if path is not None:
             # The first three steps are the fingerprint by which a checkpoint of another run is refused.
-            checkpoint = Checkpoint(Path(path), net, optimizer, state, compiled_steps(state, 0, 3).losses[:3])
+            checkpoint = Checkpoint(Path(path), net, optimizer, state, compiled_steps(state, 0, 3)[1][:3])
             stack.enter_context(sole_writer(Path(path)))
             state, history = checkpoint.resume(steps)
         skipped = np.count_nonzero(~np.isfinite(history))  # A checkpoint keeps the losses, and not the gradients.
         advance_bar = stack.enter_context(progress_bar(steps - len(history), shown=progress))
         while len(history) < steps:
             count = min(STEPS_AT_ONCE, steps - len(history))
-            state, done, failed, losses, newly_skipped = compiled_steps(state, len(history), count)
-            skipped += int(newly_skipped)
-            history = np.append(history, np.asarray(losses)[:done])
-            if failed:
+            state, losses, taken, were_skipped = compiled_steps(state, len(history), count)
+            skipped += np.count_nonzero(were_skipped)
+            history = np.append(history, np.asarray(losses)[np.asarray(taken)])
+            if np.count_nonzero(taken) < count:
                 raise _failure(with_parameters(net, state.last_finite), history)
             if checkpoint is not None:
                 checkpoint.save(state, history)

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,34 +11,18 @@ from jax import Array, lax
 
 from jgnnlimit._pytree import PyTree
 
+if TYPE_CHECKING:
+    import optax
+
 STEPS_AT_ONCE = 50  # The progress bar and the checkpoint are updated after this many steps.
 Loss = Callable[[PyTree, Array], Array]
-
-
-class Optimizer(Protocol):
-    """An optax gradient transformation, or `optax.MultiSteps`."""
-
-    @property
-    def init(self) -> Callable[..., PyTree]: ...
-
-    @property
-    def update(self) -> Callable[..., tuple[PyTree, PyTree]]: ...
+Optimizer: TypeAlias = "optax.GradientTransformation | optax.MultiSteps"
 
 
 class TrainState(NamedTuple):
     params: PyTree
     opt_state: PyTree
     last_finite: PyTree  # The last parameters with a finite loss.
-
-
-class Progress(NamedTuple):
-    """The state after `done` steps, whether the next one failed, and the losses, padded to STEPS_AT_ONCE."""
-
-    state: TrainState
-    done: Array
-    failed: Array
-    losses: Array
-    skipped: Array  # How many of the steps the optimiser skipped.
 
 
 def with_extra_arguments(optimizer: Optimizer) -> Optimizer:
@@ -66,38 +50,32 @@ def _step(loss: Loss, optimizer: Optimizer, key: Array, state: TrainState) -> tu
     # An optimiser such as apply_if_finite answers a bad gradient by staying where it is.
     skipped = ~_holds_for_all(jnp.isfinite, grad) & _holds_for_all(jnp.equal, new, params)
     taken = _holds_for_all(jnp.isfinite, new) & (jnp.isfinite(value) | skipped)
-    last_finite = _select(jnp.isfinite(value), params, last_finite)
-    params, opt_state = _select(taken, (new, new_opt_state), (params, opt_state))
-    return TrainState(params, opt_state, last_finite), value, taken, skipped
+    last_finite = select(jnp.isfinite(value), params, last_finite)
+    params, opt_state = select(taken, (new, new_opt_state), (params, opt_state))
+    return TrainState(params, opt_state, last_finite), value.astype(float), taken, skipped
 
 
-def take_steps(loss: Loss, optimizer: Optimizer, key: Array, state: TrainState, start: int, count: int) -> Progress:
-    """Take `count` steps, at most STEPS_AT_ONCE, from step `start`. A step that fails is not taken."""
+def take_steps(
+    loss: Loss, optimizer: Optimizer, key: Array, state: TrainState, start: int, count: int, length: int = STEPS_AT_ONCE
+) -> tuple[TrainState, Array, Array, Array]:
+    """Take `count` steps from step `start`, or as many as come before one that fails.
 
-    def step(progress: Progress) -> Progress:
-        step_key = jax.random.fold_in(key, start + progress.done)
-        state, value, taken, skipped = _step(loss, optimizer, step_key, progress.state)
-        losses = progress.losses.at[progress.done].set(value)
-        return Progress(state, progress.done + taken, ~taken, losses, progress.skipped + skipped)
-
-    first = Progress(state, jnp.int32(0), jnp.bool(False), jnp.zeros(STEPS_AT_ONCE), jnp.int32(0))
-    return lax.while_loop(lambda progress: (progress.done < count) & ~progress.failed, step, first)
-
-
-def take_all_steps(loss: Loss, optimizer: Optimizer, key: Array, state: TrainState, steps: int) -> tuple[PyTree, Array]:
-    """The parameters and the losses, under a trace. A failure keeps the last good parameters, and NaN losses follow.
-
-    This loop has a fixed length, and so a reverse derivative, which stores one state for each step.
+    Return the state, and for each step what `_step` tells of it, padded to `length`. The loop has that fixed length
+    so that it has a reverse derivative, which stores one state for each step.
     """
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def step(carry: tuple[TrainState, Array], index: Array) -> tuple[tuple[TrainState, Array], Array]:
-        state, failed = carry
-        new, value, taken, _ = _step(loss, optimizer, jax.random.fold_in(key, index), state)
-        return (_select(failed, state, new), failed | ~taken), jnp.where(failed | ~taken, jnp.nan, value)
+    def step(carry: tuple[TrainState, Array], index: Array) -> tuple[tuple[TrainState, Array], list[Array]]:
+        state, goes_on = carry
+        state, *results = lax.cond(
+            goes_on & (index < count),
+            lambda: _step(loss, optimizer, jax.random.fold_in(key, start + index), state),
+            lambda: (state, jnp.zeros(()), False, False),
+        )
+        return (state, results[1]), results
 
-    (state, failed), losses = lax.scan(step, (state, jnp.bool(False)), jnp.arange(steps))
-    return _select(failed, state.last_finite, state.params), losses
+    (state, _), (losses, taken, skipped) = lax.scan(step, (state, jnp.bool(True)), jnp.arange(length))
+    return state, losses, taken, skipped
 
 
 def dry_run(optimizer: Optimizer, params: PyTree, opt_state: PyTree, start: int, count: int) -> tuple[PyTree, Array]:
@@ -132,5 +110,5 @@ def _holds_for_all(test: Callable[..., Array], *trees: PyTree) -> Array:
     return jnp.array([passed.all() for passed in jax.tree.leaves(jax.tree.map(test, *trees))]).all()
 
 
-def _select(condition: Array, first: PyTree, second: PyTree) -> PyTree:
+def select(condition: Array, first: PyTree, second: PyTree) -> PyTree:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), first, second)

@@ -125,11 +125,9 @@ def restore_network(like: Net, content: dict[str, Any], path: Path) -> Net:
 
 
 def save_weights(net: PyTree, path: str | os.PathLike[str]) -> None:
-    """Save the arrays of a network to one file, with a checksum.
+    """Save the arrays of a network to one file with a checksum, which is replaced in a single step.
 
-    Args:
-        net: A network, or any pytree. Functions in it, such as activations, are not saved.
-        path: The file, which is replaced in a single step.
+    `net` may be any pytree. Functions in it, such as activations, are not saved.
 
     Raises:
         ValueError: If a function closes over a flax module, whose weights would be missing from the file.
@@ -146,14 +144,7 @@ def save_weights(net: PyTree, path: str | os.PathLike[str]) -> None:
 
 
 def load_weights(net: Net, path: str | os.PathLike[str]) -> Net:
-    """Read the weights in a file from `save_weights`, which has an example, or from `train`.
-
-    Args:
-        net: A network of the same shape as the saved one.
-        path: The file.
-
-    Returns:
-        A copy of `net` with the file's weights, in `net`'s dtypes.
+    """A copy of `net` with the weights in a file from `save_weights` or `train`, in `net`'s dtypes.
 
     Raises:
         ValueError: If the file is damaged, or does not fit `net`. The message says what differs.

@@ -17,7 +17,7 @@ from jax.extend.core import JaxprEqn
 from numpy.typing import ArrayLike
 from scipy.special import expit
 
-from jgnnlimit._jaxpr import evaluate, interpret
+from jgnnlimit._jaxpr import REARRANGEMENTS, evaluate, interpret
 
 
 class Interval(NamedTuple):
@@ -154,18 +154,6 @@ _RULES: dict[str, Callable[..., Interval]] = {
     "sub": lambda a, b: add(a, _negate(b)),
     "tanh": _increasing(np.tanh, lambda a: 1 / np.cosh(a.least) ** 2),
 }
-_REARRANGEMENTS = {
-    "broadcast_in_dim",
-    "concatenate",
-    "copy",
-    "reshape",
-    "rev",
-    "slice",
-    "squeeze",
-    "stack",
-    "transpose",
-    "unstack",
-}
 
 
 def _apply(equation: JaxprEqn, inputs: list[Interval | Array]) -> Sequence[Interval | Array]:
@@ -176,7 +164,7 @@ def _apply(equation: JaxprEqn, inputs: list[Interval | Array]) -> Sequence[Inter
     if name == "custom_jvp_call":
         return interpret(params["call_jaxpr"], inputs, _apply)
     args = [_lift(x) for x in inputs]
-    if name in _REARRANGEMENTS:
+    if name in REARRANGEMENTS:
         # JAX could round the bounds to float32, so it rearranges their indices instead.
         starts = np.cumsum([0, *(x.low.size for x in args)])
         indices = [np.arange(starts[k], starts[k + 1], dtype="int32").reshape(x.low.shape) for k, x in enumerate(args)]
