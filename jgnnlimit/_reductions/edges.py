@@ -351,8 +351,7 @@ class Edges(PyTreeObject):
         else:  # One pass finds the value and the shift. Given the shift, tiles just add up, so gradients stay in O(n).
             sums, shift = lax.stop_gradient(reduce(own_shift, merge, *lax.stop_gradient((targets, sources))))
             sums = with_derivative_of(sums, reduce(known_shift, _total, (*targets, shift), sources))
-        means = divide(sums[..., 1:], sums[..., :1])
-        return means.at[..., -1].set(lax.stop_gradient(divide(means[..., -1], sums[..., 0]))) if squares else means
+        return normalized(sums, squares)
 
     def _pair_values(self, function: PairFunction, targets: PyTree, sources: PyTree) -> tuple[Array, Array]:
         """The function's value and the presence for all pairs. Each node is (what `pair` takes, its features).
@@ -411,6 +410,12 @@ def _weighted(messages: Array, masses: Array, weights: Array, squares: bool) -> 
         return sent @ weights
     factors, constants = lax.stop_gradient((masses * sent[-1], weights))
     return jnp.vstack([sent[:-1] @ weights, (factors[:, None] * constants**2).sum(0)])
+
+
+def normalized(sums: Array, squares: bool) -> Array:
+    """Divide by the total weight, which is the first channel. With `squares` the last is divided by its square."""
+    means = divide(sums[..., 1:], sums[..., :1])
+    return means.at[..., -1].set(lax.stop_gradient(divide(means[..., -1], sums[..., 0]))) if squares else means
 
 
 def times_exp(c: Array, logits: Array, shift: Array) -> Array:

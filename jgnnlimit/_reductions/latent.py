@@ -1,7 +1,7 @@
 """Edges that a kernel defines between latent points, and the choice of path for them.
 
-Under the Gaussian kernel, large sums use the expansion in `low_rank`, and large maxima the tree in `envelope`. Other
-kernels take n² time, in the tiles of `Edges` or in the fused kernel of `gpu`. All paths agree up to rounding.
+Large sums and softmax means try a `skeleton`. Under the Gaussian kernel, sums have the faster expansion in `low_rank`,
+and maxima the tree in `envelope`. The rest takes n² time, in the tiles of `Edges` or in the fused kernel of `gpu`.
 """
 
 import functools
@@ -15,12 +15,12 @@ from jax.sharding import Mesh
 
 from jgnnlimit._numerics import divide, unless_differentiated, with_derivative_of
 from jgnnlimit._pytree import PyTree
-from jgnnlimit._reductions import balls, envelope, gpu, low_rank
-from jgnnlimit._reductions.edges import Edges
-from jgnnlimit._reductions.offers import BuiltIn, Gaussian, Kernel, Local, Positive, offers
+from jgnnlimit._reductions import balls, envelope, gpu, low_rank, skeleton
+from jgnnlimit._reductions.edges import Edges, PairFunction, normalized
+from jgnnlimit._reductions.offers import BuiltIn, Gaussian, Kernel, Local, Positive, is_ball, offers
 from jgnnlimit._reductions.repair import repair
 from jgnnlimit._reductions.sparse import segment_sums, segment_winners
-from jgnnlimit._reductions.tiles import split, take
+from jgnnlimit._reductions.tiles import length, split, take
 from jgnnlimit._reductions.unroll import on_all_pairs
 
 _SUMMED_AT_ONCE = 1 << 16
@@ -114,27 +114,95 @@ class KernelEdges(Edges):
     def sums(self, messages: Array) -> Array:
         basis = low_rank.basis_for(self.kernel, self.side, self.targets[0], self.sources[0])
         if basis is None:
-            return self._quadratic_sums(messages)
+            return (
+                self._fused_sums(messages) if self._is_fused(messages) else self._general_sums(messages, squares=False)
+            )
         terms = self.masses[:, None] * messages
-        values, inaccurate = low_rank.sums(basis, self.targets[0], self.sources[0], terms, skip_self=self.skip_self)
-        size = self.tile_shape()[0] * (1 if self.mesh is None else self.mesh.size)
-        return repair(values, inaccurate, lambda rows: self._tiled_sums(take(self.targets, rows), messages), size)
+        found = low_rank.sums(basis, self.targets[0], self.sources[0], terms, skip_self=self.skip_self)
+        return self._repaired(*found, lambda rows: self._tiled_sums(take(self.targets, rows), messages))
 
     def sums_and_squares(self, messages: Array) -> Array:
         if low_rank.basis_for(self.kernel, self.side, self.targets[0], self.sources[0]) is None:
-            return super().sums_and_squares(messages)
+            return self._general_sums(messages, squares=True)
         kernel: Any = self.kernel  # The square of a Gaussian is a narrower one.
         squared = self.with_fields(kernel=kernel.replace(scale=kernel.scale / 2**0.5), masses=self.masses**2)
         return jnp.hstack([self.sums(messages[:, :-1]), lax.stop_gradient(squared.sums(messages[:, -1:]))])
 
-    def _quadratic_sums(self, messages: Array) -> Array:
-        """The sums over all pairs. The GPU kernel has no derivative, so that of the tiles serves for it."""
-        tiled = Edges.sums(self, messages)
-        if not self._is_fused(messages):
-            return tiled
-        edges, messages = lax.stop_gradient((self, messages))
-        value = lax.platform_dependent(edges, messages, cuda=gpu.sums, default=Edges.sums)
-        return with_derivative_of(value, tiled)
+    def _general_sums(self, messages: Array, *, squares: bool) -> Array:
+        """The sums under any kernel: by a skeleton if the graph is large, and else by tiles."""
+        if not (rank := self._largest_rank(cost=1)):
+            return self._weighted_sums(self.targets, messages, squares)
+
+        def weight(target: PyTree, source: PyTree) -> Array:
+            return jnp.multiply(*self.with_fields(skip_self=False).pair(target, source))
+
+        found = self._by_skeleton(weight, self.targets, self.sources, messages, rank, squares)
+        return self._repaired(*found, lambda rows: self._weighted_sums(take(self.targets, rows), messages, squares))
+
+    def _attend(self, function: PairFunction, own: PyTree, others: Array, messages: Array, squares: bool) -> Array:
+        if not (rank := self._largest_rank(cost=2)):
+            return super()._attend(function, own, others, messages, squares)
+        targets, sources = (self.targets, own), (self.sources, others)
+
+        def one_head(head: Array) -> tuple[Array, Array]:
+            def c_and_logit(target: PyTree, source: PyTree) -> tuple[Array, Array]:
+                weight, presence = self.with_fields(skip_self=False).pair(target[0], source[0])
+                scores = function(target[1], source[1], jnp.where(presence, weight, 1))
+                c, logit = (None if a is None else lax.select_n(head % len(a), *jnp.unstack(a)) for a in scores)
+                return presence * (1 if c is None else c), jnp.zeros_like(weight) if logit is None else logit
+
+            def weight(target: PyTree, source: PyTree) -> Array:
+                c, logit = c_and_logit(target, source)
+                return c * jnp.exp(logit - target[2])
+
+            # Any one of a row's logits serves as its shift. Should the weights still overflow, the row is in doubt.
+            _, shifts = lax.stop_gradient(jax.vmap(c_and_logit, (0, None))(targets, take(sources, 0)))
+            sent = jnp.hstack([jnp.ones_like(messages[:, 0, :1]), messages[:, head]])
+            sums, doubted = self._by_skeleton(weight, (*targets, shifts), sources, sent, rank, squares)
+            return normalized(jnp.where(doubted[:, None], 0, sums), squares), doubted
+
+        def exact(rows: Array) -> Array:
+            some = self.with_fields(targets=take(self.targets, rows))
+            return Edges._attend(some, function, take(own, rows), others, messages, squares).reshape(len(rows), -1)
+
+        means, doubted = lax.map(one_head, jnp.arange(messages.shape[1]))
+        return self._repaired(jnp.hstack(means), doubted.any(0), exact).reshape(-1, *messages.shape[1:])
+
+    def _largest_rank(self, cost: int) -> int:
+        is_ruled_out = self.side is None or is_ball(self.kernel)
+        return 0 if is_ruled_out else skeleton.largest_rank(length(self.targets), len(self.masses), cost)
+
+    def _by_skeleton(
+        self, weight: Callable[..., Array], targets: PyTree, sources: PyTree, messages: Array, rank: int, squares: bool
+    ) -> tuple[Array, Array]:
+        """As `_weighted_sums` under this weight, which must take a node and itself too, and the targets in doubt."""
+
+        def under_power(power: int, messages: Array, tolerance: float) -> tuple[Array, Array]:
+            terms, settings = (
+                self.masses[:, None] ** power * messages,
+                skeleton.Settings(rank, tolerance, self.skip_self),
+            )
+            return skeleton.sums(
+                lambda *pair: weight(*pair).astype(terms.dtype) ** power, targets, sources, terms, settings
+            )
+
+        tolerance = 1e-4 if self.masses.dtype == "float32" else 1e-11
+        if not squares:
+            return under_power(1, messages, tolerance)
+        sums, doubted = under_power(1, messages[:, :-1], tolerance)
+        last, doubted_too = lax.stop_gradient(under_power(2, messages[:, -1:], 0.01))  # It only counts points roughly.
+        return jnp.hstack([sums, last]), doubted | doubted_too
+
+    def _repaired(self, values: Array, doubted: Array, exact: Callable[[Array], Array]) -> Array:
+        if self.active is not None:
+            is_real = jnp.arange(len(values)) < self.active
+            values, doubted = jnp.where(is_real[:, None], values, 0), doubted & is_real
+        return repair(values, doubted, exact, self.tile_shape()[0] * (1 if self.mesh is None else self.mesh.size))
+
+    def _fused_sums(self, messages: Array) -> Array:
+        """The GPU kernel has no derivative, so that of the tiles serves for it."""
+        value = lax.platform_dependent(*lax.stop_gradient((self, messages)), cuda=gpu.sums, default=Edges.sums)
+        return with_derivative_of(value, Edges.sums(self, messages))
 
     def scan_max(self, messages: Array, *, locate: bool) -> tuple[Array, Array]:
         promising = self.side is not None and envelope.is_promising(self.targets[0], self.sources[0], messages.shape[1])

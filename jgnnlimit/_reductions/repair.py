@@ -17,7 +17,7 @@ _GROUPS = 16
 
 def repair(values: Array, failed: Array, exact: Callable[[Array], Array], size: int) -> Array:
     """Replace the rows that have `failed` with `exact(their numbers)`, which is given up to `size` at a time."""
-    count = _largest_in_batch(failed.sum())
+    count = largest_in_batch(failed.sum())
 
     def first_rows(rows: Array, count: Array) -> Array:
         """The exact values of at least the first `count` of these rows, and zeros for the groups after them."""
@@ -46,9 +46,9 @@ def repair(values: Array, failed: Array, exact: Callable[[Array], Array], size: 
 
 
 @jax.custom_batching.custom_vmap
-def _largest_in_batch(count: Array) -> Array:
+def largest_in_batch(count: Array) -> Array:
     """One answer for all of a `vmap`: a batched condition would run both branches."""
     return count
 
 
-_largest_in_batch.def_vmap(lambda _size, _batched, count: (_largest_in_batch(count.max(0)), False))
+largest_in_batch.def_vmap(lambda _size, _batched, count: (largest_in_batch(count.max(0)), False))

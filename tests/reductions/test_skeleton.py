@@ -1,0 +1,148 @@
+"""The skeleton vouches only for right rows, and what it leaves to the tiles is right too."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.tree_util import Partial
+from support import identity, uneven
+
+import jgnnlimit as jg
+from jgnnlimit._reductions import latent, skeleton
+
+N = 3000
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("at_any_size")]
+
+
+@pytest.fixture
+def at_any_size(monkeypatch):
+    jax.clear_caches()
+    monkeypatch.setattr(skeleton, "largest_rank", lambda targets, sources, cost: 128 * (min(targets, sources) > 1024))
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
+def repairs(monkeypatch):
+    """The share of the rows that each reduction left to the tiles."""
+    shares, repair = [], latent.repair
+
+    def counting(values, doubted, *rest):
+        jax.debug.callback(lambda share: shares.append(float(share)), doubted.mean())
+        return repair(values, doubted, *rest)
+
+    monkeypatch.setattr(latent, "repair", counting)
+    return shares
+
+
+def mixture(p, x, y, xp=jnp):
+    """A smooth kernel, and every kind of trouble by the amounts in `p`. The third coordinate is a label."""
+    squared = (x[0] - y[0]) ** 2 + (x[1] - y[1]) ** 2
+    kink = xp.maximum(p["kink"] * (x[0] - y[1]), 0)
+    background = xp.exp(kink - squared * p["rate"]) + p["tail"] / (1 + squared * p["rate"])
+    rough = p["ball"] * (squared < p["radius"] ** 2) + p["bump"] * xp.exp(-squared / p["radius"] ** 2)
+    steps = p["steps"] * ((x[0] > 0.3) == (y[1] > 0.6))
+    groups = p["between"] * (x[2] * y[2] == 2) + p["within"] * (x[2] * y[2] == 1)
+    return background * xp.where(x[2] + y[2] > 0, p["apart"], 1) + rough + steps + groups
+
+
+def trouble(rng, n):
+    """Random amounts, points and messages, each with some chance of being awkward."""
+
+    def sometimes(chance, low, high):
+        return 10 ** rng.uniform(low, high) * (rng.random() < chance)
+
+    p = {name: sometimes(0.12, -3, 3) for name in ("ball", "bump", "steps", "tail", "between", "within")}
+    p |= {"rate": 10 ** rng.uniform(-1, 0.8), "radius": 10 ** rng.uniform(-3.5, -0.5), "kink": sometimes(0.3, -2, 0.3)}
+    p["apart"] = float(rng.random() < 0.85)
+    x = rng.random((n, 3)) * [1, 1, 0]
+    if rng.random() < 0.3:
+        x[:, :2] = 0.5 + rng.standard_t(rng.choice([2, 5, 50]), (n, 2)) / 8
+    for label in 1, 2:
+        x[rng.choice(n, rng.choice([1, 3, 20])), 2] = label
+    if rng.random() < 0.5:
+        x = x[np.lexsort(x.T)]
+    z = uneven(np.clip(x, 0, 1))[rng.integers(5)] if rng.random() < 0.4 else np.sin(x @ rng.normal(size=(3, 2)) * 3)
+    return jax.tree.map(np.float32, (p, x, z))
+
+
+@pytest.mark.usefixtures("float32", "optimised")
+def test_every_row_is_right_under_awkward_kernels(repairs):
+    @functools.partial(jax.jit, static_argnames="quadratic")
+    def conv(p, x, z, quadratic):
+        return jg.Conv(identity)(jg.LatentGraph(Partial(mixture, p), x, quadratic=quadratic), z)
+
+    rng = np.random.default_rng(0)
+    for _ in range(40):
+        p, x, z = trouble(rng, N)
+        exact, sizes = np.split(np.asarray(conv(p, x, np.hstack([z, np.abs(z)]), True)), 2, 1)
+        assert (np.abs(conv(p, x, z, False) - exact) <= 1e-4 * sizes + 1e-30).all()
+    assert sum(share < 0.05 for share in repairs) >= 10
+    assert sum(share > 0 for share in repairs) >= 10
+
+
+def cloud(dtype="float32"):
+    x = np.random.default_rng(1).random((N, 2), dtype)
+    return x, np.sin(x @ np.array([[2, -1, 1, 0.5], [1, 2, -2, 1]], dtype))
+
+
+def cauchy(x, y):
+    return 1 / (1 + jnp.linalg.norm(x - y) ** 2)  # Its derivative is NaN at x = y, where there is no edge.
+
+
+@pytest.mark.usefixtures("float32")
+def test_heads_with_large_logits_and_lone_nodes_under_vmap(repairs):
+    layer = jg.Attention(identity, logits=lambda u, v, w: jnp.log(w) + jnp.tanh(u[:2] - v[2:]) + 200 * u[0])
+    x, z = cloud()
+    clouds = np.stack([x, np.vstack([x[:-2], [[7, 7], [7, 7.1]]])]).astype("float32")
+    run = jax.vmap(
+        lambda x, quadratic: layer(jg.LatentGraph(jg.GaussianKernel(), x, quadratic=quadratic), z), (0, None)
+    )
+    np.testing.assert_allclose(run(clouds, False), run(clouds, True), atol=2e-5)
+    assert len(repairs) == 2
+    assert max(repairs) < 0.01
+
+
+@pytest.mark.usefixtures("float32")
+def test_slopes_are_right_where_they_have_a_higher_rank(repairs):
+    x, z = cloud()
+
+    def loss(t, z, quadratic):
+        layer = jg.Attention(identity, Partial(lambda t, u, v, w: w * jnp.exp(t * u @ v), t))
+        return (layer(jg.LatentGraph(lambda x, y: 1.0, x, quadratic=quadratic), z) * x[:, :1]).sum()
+
+    fast, slow = (jax.jit(jax.grad(functools.partial(loss, quadratic=q), (0, 1))) for q in (False, True))
+    for t in 0.5, 0.0:  # At 0 the weights have rank 1.
+        for found, expected in zip(fast(t, z), slow(t, z), strict=True):
+            np.testing.assert_allclose(found, expected, atol=2e-4 * np.abs(expected).max())
+    assert repairs[0] < 0.01
+    assert repairs[-1] == 1
+
+
+def test_higher_and_nested_derivatives_equal_those_of_tiles():
+    x, z = cloud("float64")
+
+    def derivatives(quadratic):
+        def energy(a):
+            return (jg.Conv(identity)(jg.LatentGraph(cauchy, a * x, quadratic=quadratic), z[:, :1]) ** 2).sum()
+
+        def slope_in_a_factor(a):
+            return jax.grad(lambda b: jax.lax.map(lambda a: b * energy(a), a[None])[0])(1.0)
+
+        slope = jax.grad(energy)
+        return jax.jit(lambda a: (jax.jvp(slope, (a,), (1.0,)), jax.jacfwd(slope_in_a_factor)(a)))(0.5)
+
+    np.testing.assert_allclose(*(jax.tree.leaves(derivatives(q)) for q in (False, True)), rtol=1e-9)
+
+
+@pytest.mark.usefixtures("float32")
+def test_the_limit_and_its_status_equal_those_of_tiles(repairs):
+    net = jg.Attention(identity, logits=lambda u, v, w: u @ v + jnp.log(w))
+    x = np.random.default_rng(2).random((17_000, 2))
+    models = [jg.RandomGraphModel(cauchy, jg.Uniform(2), quadratic=quadratic) for quadratic in (False, True)]
+    fast, slow = (jg.limit(net, model, identity, rule=jg.Sobol(2048)) for model in models)
+    np.testing.assert_allclose(fast(x), slow(x), atol=5e-6)
+    np.testing.assert_allclose(fast.error(x), slow.error(x), atol=2e-5)
+    assert max(repairs) < 0.01
