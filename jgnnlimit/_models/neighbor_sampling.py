@@ -18,8 +18,6 @@ from jgnnlimit._graphs.graphs import Graph
 from jgnnlimit._graphs.sparse_graph import LayeredGraph, SparseGraph
 from jgnnlimit._models.subgraphs import WholeGraphModel
 
-_SHUFFLED_TOGETHER = 256  # The edges of so many nodes are shuffled in one vectorised loop.
-
 
 class NeighborSampling(WholeGraphModel):
     """One graph, in which each node keeps at most k of its incoming edges, drawn uniformly without replacement.
@@ -91,8 +89,10 @@ def _keep(model: NeighborSampling, key: Array, fanout: Array) -> SparseGraph:
     # By falling degree, the nodes that drop edges come first. The others start past the end, where nothing is written.
     drops_edges = jnp.diff(starts)[model._by_degree] > fanout
     firsts = jnp.where(drops_edges, starts[model._by_degree], total)
-    groups = jnp.pad(firsts, (0, -len(firsts) % _SHUFFLED_TOGETHER), constant_values=total)
-    groups = groups.reshape(-1, _SHUFFLED_TOGETHER)
+    # Small groups let a CPU skip the other nodes. On a GPU each step has a fixed cost, so all nodes take it together.
+    together = 256 if jax.default_backend() == "cpu" else len(firsts)
+    groups = jnp.pad(firsts, (0, -len(firsts) % together), constant_values=total)
+    groups = groups.reshape(-1, together)
 
     def shuffle(group: Array, order: Array) -> Array:
         def swap(step: Array, order: Array) -> Array:
@@ -102,7 +102,7 @@ def _keep(model: NeighborSampling, key: Array, fanout: Array) -> SparseGraph:
 
         return lax.fori_loop(jnp.int32(0), jnp.int32(fanout), swap, order)
 
-    groups_to_shuffle = -(-drops_edges.sum() // _SHUFFLED_TOGETHER)
+    groups_to_shuffle = -(-drops_edges.sum() // together)
     order = lax.fori_loop(0, groups_to_shuffle, shuffle, places)
     receivers = jnp.where(places - starts[graph.receivers] < fanout, graph.receivers, graph.size)
     return graph.replace(senders=graph.senders[order], receivers=receivers, weights=graph.weights[order])

@@ -8,6 +8,7 @@ is random, so their list gets spare slots, whose number comes from one large sam
 import functools
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import jax
@@ -21,6 +22,11 @@ _EDGES_AT_ONCE = 1 << 20  # SciPy returns 16 bytes for each edge, so it is asked
 _DEVIATIONS = 7  # The spare slots, in standard deviations of the number of edges.
 # A rare cluster makes the number of edges far from normal, so there is also room for a clique of so many nodes.
 _CLUSTER = 48
+
+# JAX hands a callback its arguments on a CPU device, which JAX_PLATFORMS=cuda leaves out. The GPU stays the default.
+# Without one the setting is left alone, so that JAX still refuses to run.
+if jax.config.values["jax_platforms"] in ("cuda", "gpu") and Path("/dev/nvidiactl").exists():
+    jax.config.update("jax_platforms", "cuda,cpu")
 
 
 @jax.tree_util.register_static

@@ -33,6 +33,13 @@ def test_every_subset_of_the_neighbours_is_as_likely():
     assert (MODEL.sample(KEY, 5).to_scipy() != MODEL.graph.to_scipy()).nnz == 0
 
 
+def test_a_gpu_shuffles_all_nodes_at_once_and_draws_the_same_edges(monkeypatch):
+    in_groups = MODEL.sample(KEY, 2).senders
+    jax.clear_caches()
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    np.testing.assert_array_equal(MODEL.sample(KEY, 2).senders, in_groups)
+
+
 def test_a_list_of_fanouts_gives_each_layer_its_own_edges():
     graph = MODEL.sample(KEY, [1, 3])
     first, second = (layer.to_scipy() for layer in graph.layers)
