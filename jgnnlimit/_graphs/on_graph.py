@@ -151,7 +151,7 @@ def _unweighted(edges: Edges) -> Edges:
     # All nodes form one block, which takes linear time.
     atom, labels = jnp.zeros((1, 1), edges.masses.dtype), jnp.zeros(len(edges.masses), "int32")
     options = {"skip_self": edges.skip_self, "active": edges.active, "mesh": edges.mesh}
-    return BlockEdges(Function(_one), atom, labels, edges.masses, **options)
+    return BlockEdges(Function(_one), atom, labels, edges.masses, side=getattr(edges, "side", None), **options)
 
 
 def _one(x: Array, y: Array) -> float:

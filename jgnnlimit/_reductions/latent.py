@@ -114,9 +114,7 @@ class KernelEdges(Edges):
     def sums(self, messages: Array) -> Array:
         basis = low_rank.basis_for(self.kernel, self.side, self.targets[0], self.sources[0])
         if basis is None:
-            return (
-                self._fused_sums(messages) if self._is_fused(messages) else self._general_sums(messages, squares=False)
-            )
+            return self._fused_sums(messages) if self._is_fused(messages) else self._general_sums(messages, False)
         terms = self.masses[:, None] * messages
         found = low_rank.sums(basis, self.targets[0], self.sources[0], terms, skip_self=self.skip_self)
         return self._repaired(*found, lambda rows: self._tiled_sums(take(self.targets, rows), messages))
@@ -128,7 +126,7 @@ class KernelEdges(Edges):
         squared = self.with_fields(kernel=kernel.replace(scale=kernel.scale / 2**0.5), masses=self.masses**2)
         return jnp.hstack([self.sums(messages[:, :-1]), lax.stop_gradient(squared.sums(messages[:, -1:]))])
 
-    def _general_sums(self, messages: Array, *, squares: bool) -> Array:
+    def _general_sums(self, messages: Array, squares: bool) -> Array:
         """The sums under any kernel: by a skeleton if the graph is large, and else by tiles."""
         if not (rank := self._largest_rank(cost=1)):
             return self._weighted_sums(self.targets, messages, squares)
@@ -178,14 +176,11 @@ class KernelEdges(Edges):
         """As `_weighted_sums` under this weight, which must take a node and itself too, and the targets in doubt."""
 
         def under_power(power: int, messages: Array, tolerance: float) -> tuple[Array, Array]:
-            terms, settings = (
-                self.masses[:, None] ** power * messages,
-                skeleton.Settings(rank, tolerance, self.skip_self),
-            )
-            return skeleton.sums(
-                lambda *pair: weight(*pair).astype(terms.dtype) ** power, targets, sources, terms, settings
-            )
+            terms = self.masses[:, None] ** power * messages
+            matrix = skeleton.Matrix(lambda *pair: weight(*pair).astype(terms.dtype) ** power, targets, sources, pays)
+            return skeleton.sums(matrix, terms, skeleton.Settings(rank, tolerance, self.skip_self))
 
+        pays = jnp.bool(True) if self.active is None else 4 * self.active > len(self.masses)  # Tiles skip padding.
         tolerance = 1e-4 if self.masses.dtype == "float32" else 1e-11
         if not squares:
             return under_power(1, messages, tolerance)

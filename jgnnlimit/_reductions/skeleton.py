@@ -38,10 +38,11 @@ _PROBES = 4  # Channels of random signs, whose errors show the root mean square 
 _dot = functools.partial(jnp.matmul, precision="highest")  # A derivative is traced outside the caller's setting.
 
 
-class _Matrix(NamedTuple):
-    weight: Partial  # A function of one target and one source, whose leaves are all the arrays that it reads besides.
+class Matrix(NamedTuple):
+    weight: Callable[..., Array]  # A function of one target and one source.
     targets: PyTree
     sources: PyTree
+    is_worth_trying: Array
 
 
 class _Skeleton(NamedTuple):
@@ -65,28 +66,27 @@ def largest_rank(targets: int, sources: int, cost: int) -> int:
     return max(int(min(by_products, by_search, 512)) // _STEP * _STEP, 0) * (targets * sources >= _SMALLEST_PROBLEM)
 
 
-def sums(
-    weight: Callable[..., Array], targets: PyTree, sources: PyTree, terms: Array, settings: Settings
-) -> tuple[Array, Array]:
+def sums(matrix: Matrix, terms: Array, settings: Settings) -> tuple[Array, Array]:
     """Σ_j weight(target_i, source_j) terms_j, and which targets it may be wrong for."""
-    closed = jax.make_jaxpr(weight)(take(targets, 0), take(sources, 0))
+    # The rule for derivatives must be handed all the arrays that the weight reads, so they become its leaves.
+    closed = jax.make_jaxpr(matrix.weight)(*take((matrix.targets, matrix.sources), 0))
     jaxpr = closed.jaxpr
-    explicit = Partial(lambda held, *pair: jax.core.eval_jaxpr(jaxpr, held, *jax.tree.leaves(pair))[0], closed.consts)
-    rows, columns = (np.random.default_rng(0).permutation(length(nodes)) for nodes in (targets, sources))
+    weight = Partial(lambda held, *pair: jax.core.eval_jaxpr(jaxpr, held, *jax.tree.leaves(pair))[0], closed.consts)
+    rows, columns = (np.random.default_rng(0).permutation(length(nodes)) for nodes in (matrix.targets, matrix.sources))
     rows, columns, back = lax.optimization_barrier([a.astype("int32") for a in (rows, columns, np.argsort(rows))])
-    matrix = _Matrix(explicit, take(targets, rows), take(sources, columns))
-    return take(_sums(settings, matrix, terms[columns]), back)  # type: ignore[no-any-return]
+    shuffled = matrix._replace(weight=weight, targets=take(matrix.targets, rows), sources=take(matrix.sources, columns))
+    return take(_sums(settings, shuffled, terms[columns]), back)  # type: ignore[no-any-return]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _sums(settings: Settings, matrix: _Matrix, terms: Array) -> tuple[Array, Array]:
+def _sums(settings: Settings, matrix: Matrix, terms: Array) -> tuple[Array, Array]:
     values, doubted, _ = _checked(settings, *lax.stop_gradient((matrix, terms)))
     # A `scan` may erase the rule below. Whatever then differentiates this body gets the exact sums.
     return values, doubted | _is_differentiated((matrix, terms))
 
 
 @functools.partial(_sums.defjvp, symbolic_zeros=True)
-def _sums_jvp(settings: Settings, inputs: tuple[_Matrix, Array], tangents: Any) -> tuple[Any, Any]:
+def _sums_jvp(settings: Settings, inputs: tuple[Matrix, Array], tangents: Any) -> tuple[Any, Any]:
     def arbitrary(tangent: Any) -> Any:
         if isinstance(tangent, SymbolicZero):
             return tangent
@@ -97,7 +97,7 @@ def _sums_jvp(settings: Settings, inputs: tuple[_Matrix, Array], tangents: Any) 
     values, doubted, skeleton = _checked(settings, *lax.stop_gradient(inputs), direction)
     doubted |= _is_differentiated(inputs)
 
-    def trusted(matrix: _Matrix, terms: Array) -> Array:
+    def trusted(matrix: Matrix, terms: Array) -> Array:
         # A row in doubt may be NaN, or have such a derivative, which must not reach the inputs.
         matrix, terms = jax.tree.map(lambda a: jnp.where(doubted.all(), lax.stop_gradient(a), a), (matrix, terms))
         rows = jnp.where(doubted, jnp.argmin(doubted), jnp.arange(len(doubted)))
@@ -109,7 +109,7 @@ def _sums_jvp(settings: Settings, inputs: tuple[_Matrix, Array], tangents: Any) 
 
 
 def _checked(
-    settings: Settings, matrix: _Matrix, terms: Array, direction: _Matrix | None = None
+    settings: Settings, matrix: Matrix, terms: Array, direction: Matrix | None = None
 ) -> tuple[Array, Array, _Skeleton]:
     """The sums, the rows in doubt, and one skeleton. With a `direction`, the slopes along it must be right too."""
     (count, width), tolerance, floats = terms.shape, settings.tolerance, jnp.finfo(terms.dtype)
@@ -118,9 +118,9 @@ def _checked(
     totals = jnp.abs(channels).sum(0)[:, None]
     shares = divide(jnp.abs(terms), totals[:width].T)
     find = functools.partial(_find, matrix, shares.sum(1), settings)
-    is_found, skeletons = lax.scan(find, jnp.bool(True), jnp.arange(2))
+    is_found, skeletons = lax.scan(find, matrix.is_worth_trying, jnp.arange(2))
 
-    def compare(matrix: _Matrix) -> tuple[Array, Array, Array]:
+    def compare(matrix: Matrix) -> tuple[Array, Array, Array]:
         """The skeletons' mean and difference, with shape (channels, targets), and each row's error on its group."""
         (first, second), in_group = lax.map(lambda skeleton: _product(matrix, skeleton, channels), skeletons)
         return (first + second) / 2, first - second, in_group.mean(0) - _group_sums(matrix)
@@ -153,7 +153,7 @@ def _checked(
     return values, ~is_right, take(skeletons, 0)
 
 
-def _find(matrix: _Matrix, sizes: Array, settings: Settings, has_hope: Array, which: Array) -> tuple[Array, _Skeleton]:
+def _find(matrix: Matrix, sizes: Array, settings: Settings, has_hope: Array, which: Array) -> tuple[Array, _Skeleton]:
     """Gaussian elimination on the first or the second sample, and whether it came close enough to go on."""
     most, tolerance, size = settings.most, settings.tolerance, max(2 * settings.most, 512)
     targets = take(matrix.targets, _sample(matrix.targets, size, which))
@@ -225,7 +225,7 @@ def _factors(columns: Array, rank: Array) -> tuple[Array, Array]:
     return q * scales, r.T
 
 
-def _product(matrix: _Matrix, skeleton: _Skeleton, terms: Array) -> tuple[Array, Array]:
+def _product(matrix: Matrix, skeleton: _Skeleton, terms: Array) -> tuple[Array, Array]:
     """The skeleton's sums, with shape (channels, targets), and those of the last channel over each target's group."""
     weight, count, most = matrix.weight, length(matrix.targets), length(skeleton.sources)
     groups = min(-(-tile_sizes().targets * tile_sizes().sources // (2 * _STEP * _GROUP)), 64)  # They fill one tile.
@@ -270,12 +270,12 @@ def _product(matrix: _Matrix, skeleton: _Skeleton, terms: Array) -> tuple[Array,
     return total.swapaxes(0, 1).reshape(total.shape[1], -1)[:, :count], in_group.ravel()[:count]
 
 
-def _partners(matrix: _Matrix, groups: int) -> np.ndarray:
+def _partners(matrix: Matrix, groups: int) -> np.ndarray:
     """The group of sources for each group of targets. On a graph it is the same one."""
     return np.arange(groups) % -(-length(matrix.sources) // _GROUP)
 
 
-def _group_sums(matrix: _Matrix) -> Array:
+def _group_sums(matrix: Matrix) -> Array:
     """The exact total weight of each target's group of sources."""
     targets, is_real = split(matrix.targets, _GROUP), jnp.ones((length(matrix.sources), 1), bool)
     groups = split(matrix.sources, _GROUP), split(is_real, _GROUP, fill="constant")
@@ -287,7 +287,7 @@ def _group_sums(matrix: _Matrix) -> Array:
     return lax.map(total, (targets, take(groups, _partners(matrix, length(targets))))).ravel()[: length(matrix.targets)]
 
 
-def _own_terms(matrix: _Matrix, terms: Array, rows: Array) -> Array:
+def _own_terms(matrix: Matrix, terms: Array, rows: Array) -> Array:
     return jax.vmap(matrix.weight)(*take((matrix.targets, matrix.sources), rows)) * terms[rows].T
 
 

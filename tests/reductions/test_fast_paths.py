@@ -27,7 +27,7 @@ def run(layer, x, z, scale=1.0, **options):
 def without_tiles(monkeypatch):
     """Make the quadratic path return NaN, which shows where it is taken."""
     jax.clear_caches()
-    monkeypatch.setattr(latent.KernelEdges, "_tiled_sums", lambda self, targets, m: jnp.nan * m[targets[1]])
+    monkeypatch.setattr(latent.KernelEdges, "_weighted_sums", lambda self, rows, m, squares: jnp.nan * m[rows[1]])
     yield
     jax.clear_caches()
 
