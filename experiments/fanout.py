@@ -1,12 +1,12 @@
-"""Hold `required_fanout` against a NumPy sampler, a full grid, and PyTorch Geometric's way of sampling.
+"""Follow the advice of `required_fanout` in the real loaders of PyTorch Geometric and DGL.
 
-A GraphSAGE of two layers and width 32 is trained on the nearest-neighbour graph of scikit-learn's digits, and on a
-graph of communities with heavy-tailed degrees. `--timing` measures time and memory instead. Needs PyTorch Geometric.
+Four networks are trained on the nearest-neighbour graph of scikit-learn's digits, and on a graph of communities with
+heavy-tailed degrees. Needs scikit-learn, DGL, and PyTorch Geometric with torch-sparse or pyg-lib.
 """
 
-import resource
-import time
+import itertools
 
+import dgl
 import jax
 import numpy as np
 import scipy.sparse
@@ -14,10 +14,19 @@ import torch
 import tyro
 from sklearn.datasets import load_digits
 from sklearn.neighbors import kneighbors_graph
+from torch_geometric import nn
 from torch_geometric.data import Data
-from torch_geometric.nn import GraphSAGE
+from torch_geometric.loader import NeighborLoader
 
 import jgnnlimit as jg
+
+MODULES = {
+    "GraphSAGE": lambda features, classes: nn.GraphSAGE(features, 32, 2, classes),
+    "GAT": lambda features, classes: nn.GAT(features, 32, 2, classes, heads=2),
+    "GCN": lambda features, classes: nn.GCN(features, 32, 2, classes),
+    "SGConv": lambda features, classes: nn.SGConv(features, classes, K=2),
+}
+BATCH_SIZES = 64, 1024
 
 
 def as_data(adjacency, x, y):
@@ -41,8 +50,8 @@ def communities(rng, nodes=3000, degree=14):
     return as_data(adjacency, 0.5 * np.eye(5, 32)[labels] + rng.normal(size=(nodes, 32)), labels)
 
 
-def trained(data):
-    module = GraphSAGE(data.num_features, 32, num_layers=2, out_channels=int(data.y.max()) + 1)
+def trained(make, data):
+    module = make(data.num_features, int(data.y.max()) + 1)
     optimizer = torch.optim.Adam(module.parameters(), 0.01)
     for _ in range(60):
         optimizer.zero_grad()
@@ -51,103 +60,50 @@ def trained(data):
     return module.eval().requires_grad_(False)
 
 
-class Sampler:
-    """The network and the sampling in NumPy. A node keeps the edges that have the smallest random numbers."""
-
-    def __init__(self, module, data):
-        self.receivers, self.senders = data.edge_index.numpy()  # The graph is symmetric, and sorted by its first row.
-        self.x, self.degrees = data.x.numpy(), np.bincount(self.receivers, minlength=data.num_nodes)
-        self.ranks = np.arange(len(self.senders)) - (self.degrees.cumsum() - self.degrees)[self.receivers]
-        self.weights = [[p.numpy() for p in (c.lin_l.weight.T, c.lin_l.bias, c.lin_r.weight.T)] for c in module.convs]
-        self.whole = self.mean(self.senders, np.inf)
-        self.classes = self.layer(1, self.whole, self.hidden(self.whole)).argmax(1)
-
-    def shuffled(self, rng):
-        return self.senders[np.argsort(self.receivers + rng.random(len(self.senders)))]
-
-    def mean(self, senders, fanout):
-        kept, counts = self.ranks < fanout, np.minimum(self.degrees, fanout).astype(int)
-        entries = (1 / np.repeat(counts, counts)).astype("float32"), senders[kept], np.append(0, counts.cumsum())
-        return scipy.sparse.csr_array(entries, shape=(len(counts),) * 2)
-
-    def layer(self, index, mean, z):
-        neighbors, bias, own = self.weights[index]
-        return mean @ (z @ neighbors) + bias + z @ own
-
-    def hidden(self, mean):
-        return np.maximum(self.layer(0, mean, self.x), 0)
-
-    def agreements(self, firsts, seconds, draws, rng):
-        """For each pair of fan-outs, when the layers sample independently."""
-        total = np.zeros((len(firsts), len(seconds)))
-        for _ in range(draws):
-            first, second = self.shuffled(rng), self.shuffled(rng)
-            means = [self.mean(second, fanout) for fanout in seconds]
-            for row, fanout in zip(total, firsts, strict=True):
-                hidden = self.hidden(self.mean(first, fanout))
-                row += [(self.layer(1, mean, hidden).argmax(1) == self.classes).mean() for mean in means]
-        return total / draws
-
-    def agreement_on_one_subgraph(self, fanouts, batch_size, draws, rng):
-        """As `NeighborLoader` samples: a node draws once, at the hop that first reaches it, for both layers."""
-        agreements = []
-        for _ in range(draws):
-            senders, classes = self.shuffled(rng), np.empty_like(self.classes)
-            near, far = self.mean(senders, fanouts[1]), self.mean(senders, fanouts[0])
-            as_seed, as_neighbor = self.hidden(near), self.hidden(far)
-            for seeds in np.split(rng.permutation(len(classes)), range(batch_size, len(classes), batch_size)):
-                rows, (neighbors, bias, own) = near[seeds], self.weights[1]
-                heard = rows @ as_neighbor + rows[:, seeds] @ (as_seed - as_neighbor)[seeds]
-                classes[seeds] = (heard @ neighbors + bias + as_seed[seeds] @ own).argmax(1)
-            agreements.append((classes == self.classes).mean())
-        return np.mean(agreements)
-
-    def cost(self, first, second):
-        below, kept = np.minimum(self.degrees, first), np.minimum(self.degrees, second)
-        return (below + kept * (1 + self.whole @ below)).mean()
+def epoch_in_pyg(module, data, found, batch_size):
+    """Each batch's seed nodes, and their outputs."""
+    for batch in NeighborLoader(data, found.num_neighbors, batch_size=batch_size, shuffle=True):
+        yield batch.n_id[: batch.batch_size], module(batch.x, batch.edge_index)[: batch.batch_size]
 
 
-def compare(name, data, rng):
-    module = trained(data)
-    net, sampler = jg.from_pyg(module), Sampler(module, data)
-    most = sampler.degrees.max()
-    grid = np.unique(np.minimum([*range(1, 41), *np.geomspace(42, max(most, 42), 12).round().astype(int)], most))
-    table, costs = sampler.agreements(grid, grid, 20, rng), np.array([[sampler.cost(a, b) for b in grid] for a in grid])
-    print(f"{name}: {data.num_nodes} nodes, {data.num_edges} edges, degrees up to {most}")
-    for agreement in 0.9, 0.95, 0.99:
-        key = jax.random.key(rng.integers(2**31))
-        found = jg.required_fanout(net, data, data.x, key, agreement=agreement, loader="dgl")
-        for_pyg = jg.required_fanout(net, data, data.x, key, agreement=agreement, loader="pyg").fanouts
-        reached = sampler.agreements(found.fanouts[:1], found.fanouts[1:], 200, rng).item()
-        best = np.unravel_index(np.where(table >= agreement, costs, np.inf).argmin(), costs.shape)
-        pyg = [sampler.agreement_on_one_subgraph(for_pyg, size, 20, rng) for size in (16, 1024)]
-        print(
-            f"  {agreement}: {found.fanouts} give {found.agreement:.4f}, and {reached:.4f} in NumPy; {found.edges:.0f} "
-            f"edges, {sampler.cost(*found.fanouts) / costs[best]:.2f} times the grid's {grid[list(best)].tolist()}; on "
-            f"one subgraph {for_pyg} give {pyg[0]:.4f} in batches of 16, and {pyg[1]:.4f} in batches of 1024"
-        )
+def epoch_in_dgl(module, data, found, batch_size):
+    graph, sampler = dgl.graph(tuple(data.edge_index)), dgl.dataloading.NeighborSampler(found.fanouts)
+    for seeds in torch.randperm(data.num_nodes).split(batch_size):
+        inputs, _, blocks = sampler.sample_blocks(graph, seeds)
+        z = data.x[inputs]
+        for conv, activation, block in zip(module.convs, (torch.relu, torch.nn.Identity()), blocks, strict=True):
+            z = activation(conv(z, torch.stack(block.edges()))[: block.num_dst_nodes()])
+        yield seeds, z
 
 
-def measure_time(nodes, rng):
-    net, data = jg.from_pyg(trained(communities(rng))), communities(rng, nodes)
-    before, start, cpu = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter(), time.process_time()
-    found = jg.required_fanout(net, data, data.x, jax.random.key(0))
-    wall, cpu = time.perf_counter() - start, time.process_time() - cpu
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    print(f"{nodes} nodes, {data.num_edges} edges: {found}")
-    print(
-        f"{wall:.1f} s, {cpu:.1f} s of CPU; peak memory {peak / 1e3:.0f} MB, and {before / 1e3:.0f} MB before the call"
-    )
+def reached(epoch, module, data, found, batch_size, epochs):
+    classes = module(data.x, data.edge_index).argmax(1)
+    batches = (batch for _ in range(epochs) for batch in epoch(module, data, found, batch_size))
+    return torch.cat([outputs.argmax(1) == classes[seeds] for seeds, outputs in batches]).float().mean().item()
 
 
-def main(timing: int | None = None, seed: int = 0):
-    """Print the comparison, or with `timing` the cost of a search on so many nodes."""
+def main(agreement: float = 0.97, epochs: int = 10, seed: int = 0):
+    """Print the agreement that each answer reaches, in batches of 64 and of 1024."""
     rng = np.random.default_rng(seed)
     torch.manual_seed(seed)
-    if timing:
-        return measure_time(timing, rng)
-    for make in digits, communities:
-        compare(make.__name__, make(rng), rng)
+    dgl.seed(seed)
+    print("| graph | network | `loader` | fan-outs | in PyG | in DGL |", "|---" * 6 + "|", sep="\n")
+    for graph, (name, make) in itertools.product((digits, communities), MODULES.items()):
+        data = graph(rng)
+        module = trained(make, data)
+        net = jg.from_pyg(module)
+        for loader in None, "pyg", "dgl":
+            key, cells = jax.random.key(rng.integers(2**31)), [graph.__name__, name, str(loader)]
+            try:
+                found = jg.required_fanout(net, data, data.x, key, agreement=agreement, loader=loader, progress=False)
+            except ValueError:
+                print(f"| {' | '.join(cells)} | refused | | |", flush=True)
+                continue
+            cells.append(str(found.fanouts))
+            for served, epoch in ("pyg", epoch_in_pyg), ("dgl", epoch_in_dgl):
+                sizes = BATCH_SIZES if loader in (None, served) else ()
+                cells.append(", ".join(f"{reached(epoch, module, data, found, size, epochs):.3f}" for size in sizes))
+            print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
