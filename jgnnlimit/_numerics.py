@@ -1,6 +1,7 @@
 """Arithmetic that keeps NaN, keeps derivatives finite, or serves NumPy and JAX alike."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -106,3 +107,36 @@ _stand_in.def_abstract_eval(lambda value, expression, keeps_value: value)
 mlir.register_lowering(_stand_in, lambda context, value, expression, keeps_value: [value])
 ad.primitive_jvps[_stand_in] = _stand_in_jvp
 batching.primitive_batchers[_stand_in] = _stand_in_batched
+
+
+def with_late_derivative(value: Array, function: Callable[..., Array], *arguments: PyTree) -> Array:
+    """Return `value` with the derivatives of `function(value, *arguments)`, which is traced only if it has any."""
+    leaves, structure = jax.tree.flatten(arguments)
+
+    def of_leaves(value: Array, *leaves: Any) -> Array:
+        return function(value, *jax.tree.unflatten(structure, leaves))
+
+    return value if is_concrete(value) else _late.bind(value, *leaves, function=of_leaves)
+
+
+def _late_jvp(primals: Any, tangents: Any, *, function: Callable[..., Array]) -> tuple[Array, Any]:
+    moving = {index: tangent for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
+
+    def of_moving(moved: dict[int, Array]) -> Array:
+        return function(*(moved.get(index, primal) for index, primal in enumerate(primals)))
+
+    tangent = jax.jvp(of_moving, [{k: primals[k] for k in moving}], [moving])[1] if 0 in moving else tangents[0]
+    return _late.bind(*primals, function=function), tangent
+
+
+def _late_batched(operands: Any, axes: Any, *, function: Callable[..., Array]) -> tuple[Array, int]:
+    values = jax.vmap(lambda value, *_: value, tuple(axes))(*operands)
+    return _late.bind(values, *operands[1:], function=jax.vmap(function, (0, *axes[1:]))), 0
+
+
+_late = Primitive("late_derivative")
+_late.def_impl(lambda value, *leaves, function: value)
+_late.def_abstract_eval(lambda value, *leaves, function: value)
+mlir.register_lowering(_late, lambda context, value, *leaves, function: [value])
+ad.primitive_jvps[_late] = _late_jvp
+batching.primitive_batchers[_late] = _late_batched

@@ -57,6 +57,19 @@ def least_order(code: Code, names: Sequence[str]) -> float:
     return KINK if is_continuous and "div" not in code.operations else JUMP
 
 
+def has_kink(code: Code) -> bool:
+    """Whether the function is continuous somewhere that its slope is not."""
+    found, varying = [], (True,) * len(code.jaxpr.invars)
+
+    def note(equation: JaxprEqn, inputs: list[Any]) -> list[None]:
+        if names := tuple(branches(equation)):
+            found.append(names)
+        return [None] * len(equation.outvars)
+
+    interpret(code.jaxpr, varying, note)
+    return any(order(code, position, names, varying) == KINK for position, names in enumerate(found))
+
+
 @functools.lru_cache(1024)
 def order(code: Code, position: int, names: tuple[str, ...], varying: tuple[bool, ...]) -> float:
     """JUMP, KINK, 2 or SMOOTH, for the equation at this `position` among those with `branches`, which are its `names`.

@@ -128,13 +128,18 @@ class Solution(struct.PyTreeNode):
 
     def status(self, nodes: Nodes, wanted: int) -> Status:
         """The status of a value that `run` has found: the worst of the aggregations that enter it at the same node."""
-        needed, found = {wanted}, []
-        for step in reversed(self.program.steps if nodes.with_status else ()):
+        steps = self.steps_at_node(wanted) if nodes.with_status else []
+        statuses = [(nodes.statuses.get(step.output), step.layer) for step in steps]
+        return worst([in_layer(worst([status]), layer) for status, layer in statuses if status is not None])
+
+    def steps_at_node(self, wanted: int) -> list[Step]:
+        """The steps that compute a value at the node itself, from the last to the first."""
+        needed, steps = {wanted}, []
+        for step in reversed(self.program.steps):
             if step.output in needed:
                 needed.update(_own_inputs(step, self.reading_own))
-                if (status := nodes.statuses.get(step.output)) is not None:
-                    found.append(in_layer(worst([status]), step.layer))
-        return worst(found)
+                steps.append(step)
+        return steps
 
     def with_pooled(self, step: Step, nodes: Nodes) -> "Solution":
         """Replace a pooling's table by its answer, which any one of the nodes gets."""

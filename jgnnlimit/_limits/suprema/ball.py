@@ -19,11 +19,12 @@ from jgnnlimit._distributions.distributions import Sphere
 from jgnnlimit._distributions.mixtures import Normal
 from jgnnlimit._limits.points import Connectivity, Points, reordered
 from jgnnlimit._limits.solution import Query
-from jgnnlimit._limits.suprema.base import Below, Pool
-from jgnnlimit._limits.suprema.search import Search, SearchedPool, Variant, keeping_nan, messages_at
+from jgnnlimit._limits.suprema.base import Pool
+from jgnnlimit._limits.suprema.below import Below, messages_at
+from jgnnlimit._limits.suprema.cutting_planes import around
+from jgnnlimit._limits.suprema.search import Search, SearchedPool, Variant, best_start, keeping_nan
 from jgnnlimit._limits.suprema.support import place, search_dim
 from jgnnlimit._models.models import RandomGraphModel
-from jgnnlimit._numerics import nan_max
 from jgnnlimit._pytree import PyTree
 from jgnnlimit._reductions.balls import nearby_order
 from jgnnlimit._reductions.latent import ExpectedEdges
@@ -76,29 +77,39 @@ class _ClimbedInBalls(SearchedPool):
         return False
 
     def best(self, query: Query, below: Below) -> Array:
-        return _climbed(self, query, below)
+        return _climbed(self, query, below)[0]
+
+    def around_peaks(self, query: Query, below: Below) -> Array:
+        table, query, below = lax.stop_gradient((self, query, below))
+        peaks, own = _climbed(table, query, below)[1], query.aggregation.own_rows(query.operands)
+        # The corners lie close together, as the chords between them stand for the edge of the ball.
+        corners = jnp.clip(around(peaks, 0.1 * self.search.count ** (-1 / peaks.shape[-1])), 0, 1)
+
+        def pulled_in(start: Array) -> Array:
+            units = _climb(table, query, below, query.targets, own, start.reshape(-1, start.shape[-1]), steps=1)
+            return units.reshape(start.shape)
+
+        return jax.vmap(pulled_in, 2, 2)(corners)
 
 
 @jax.jit
-def _climbed(table: SearchedPool, query: Query, below: Below) -> Array:
+def _climbed(table: SearchedPool, query: Query, below: Below) -> tuple[Array, Array]:
+    """The maxima, and the places on the cube of the best points in the balls."""
     query = query.with_equal_rows()
     aggregation, connectivity, targets, operands, _ = query
     pool, own = table.points, aggregation.own_rows(operands)
     # Within a ball every weight is 1, under both kinds of edges.
     inside = query._replace(connectivity=connectivity.with_fields(weights="drawn"))
-    edges = lax.stop_gradient(inside.connectivity.to_measure(targets, pool.latents, pool.masses))
-    if aggregation.message is None:
-        winners = edges.winners(table.sent)
-    else:
-        winners = edges.pair_winners(aggregation.on_edge(lax.stop_gradient(operands)), own, table.sent)
+    winners = table.winners(inside)
 
-    def tile(rows: tuple[Array, PyTree, Array]) -> Array:
+    def tile(rows: tuple[Array, PyTree, Array]) -> tuple[Array, Array]:
         x, own, winners = rows
 
-        def climbed(starts: Array) -> Array:
+        def climbed(starts: Array) -> tuple[Array, Array]:
             units = _climb(table, *lax.stop_gradient((inside, below, x, own)), table.units[starts.ravel()])
             points = place(below.model, units, table.search.variant.margin)
-            return messages_at(inside, x, own, points, below.sent_at(points, nesting=0)).reshape(len(x), -1)
+            values = messages_at(inside, x, own, points, below.sent_at(points, nesting=0))
+            return values.reshape(starts.shape), units.reshape(*starts.shape, -1)
 
         # A climb cannot leave a part of a mixture, and a ball may hold only a sliver of one. So each part has a start.
         nearest = jnp.stack([_nearest(pool, part, x) for part in _parts(table, below.model)])[..., None]
@@ -106,9 +117,9 @@ def _climbed(table: SearchedPool, query: Query, below: Below) -> Array:
         if len(nearest) == 1:
             return climbed(starts)
         # Adding 0 * winners repeats the nearest points for each channel.
-        return nan_max(lax.map(climbed, jnp.vstack([starts[None], nearest + 0 * winners])), 0)
+        return best_start(*lax.map(climbed, jnp.vstack([starts[None], nearest + 0 * winners])), axis=0)
 
-    best = map_tiles(tile, (targets, own, winners), max(_CLIMBS_AT_ONCE // aggregation.width, 1))
+    best, peaks = map_tiles(tile, (targets, own, winners), max(_CLIMBS_AT_ONCE // aggregation.width, 1))
     if connectivity.weights == "kernel":  # The points outside the ball offer what the message gives for a weight of 0.
         outside = ExpectedEdges(
             jax.tree_util.Partial(_complement, connectivity.kernel), targets, pool.latents, pool.masses
@@ -121,7 +132,7 @@ def _climbed(table: SearchedPool, query: Query, below: Below) -> Array:
             )
         any_outside = outside.sums(jnp.ones_like(table.sent[:, :1])) > 0
         best = jnp.where(any_outside & (from_outside > best), from_outside, best)
-    return keeping_nan(table, query, jnp.where(best == -jnp.inf, 0, best))
+    return keeping_nan(table, query, jnp.where(best == -jnp.inf, 0, best)), peaks
 
 
 def _complement(kernel: PyTree, x: Array, y: Array) -> Array:
@@ -142,7 +153,9 @@ def _nearest(pool: Points, allowed: Array, x: Array) -> Array:
     return index[jnp.argmin(jnp.where(allowed, squared, jnp.inf), 1)]
 
 
-def _climb(table: SearchedPool, query: Query, below: Below, x: Array, own: PyTree, start: Array) -> Array:
+def _climb(
+    table: SearchedPool, query: Query, below: Below, x: Array, own: PyTree, start: Array, steps: int = _STEPS
+) -> Array:
     """The best places on the cube. There is one row for each target and channel."""
     query = query._replace(aggregation=query.aggregation.with_true_slope)
     model, variant, channels = below.model, lax.stop_gradient(table.search.variant), len(start) // len(x)
@@ -203,8 +216,8 @@ def _climb(table: SearchedPool, query: Query, below: Below, x: Array, own: PyTre
     # The first step has no direction, and only pulls the start into the ball.
     spacing = len(table.units) ** (-1 / (search_dim(model) or 1))
     state = start, jnp.full(len(start), -jnp.inf, start.dtype), 0 * start, jnp.full(len(start), spacing, start.dtype)
-    steps = jnp.int32(_STEPS * variant.share**0.25)
-    return lax.stop_gradient(lax.fori_loop(0, steps, step, lax.stop_gradient(state))[0])
+    count = jnp.maximum(jnp.int32(steps * variant.share**0.25), 1)
+    return lax.stop_gradient(lax.fori_loop(0, count, step, lax.stop_gradient(state))[0])
 
 
 def _with_slope(function: PyTree, units: Array) -> tuple[Array, Array]:

@@ -1,8 +1,4 @@
-"""What the methods for ess sup_y W(x, y) g(y) share. Each has a pool of points, which covers the support of P.
-
-A climb is a gradient ascent from the pool's best point. Each trial point of a climb evaluates the layers below, whose
-maxima may climb in turn. `nesting` bounds how deep that goes.
-"""
+"""What the methods for ess sup_y W(x, y) g(y) share. Each has a pool of points, which covers the support of P."""
 
 import functools
 from collections.abc import Sequence
@@ -11,7 +7,6 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -24,51 +19,14 @@ from jgnnlimit._limits.points import Connectivity, Points
 from jgnnlimit._limits.solution import Method, Nodes, Query, Solution, Table
 from jgnnlimit._limits.status.causes import Status, overall, worst
 from jgnnlimit._limits.status.marks import Marks, marked
+from jgnnlimit._limits.suprema import kinks
+from jgnnlimit._limits.suprema.below import Below, MaxTable, is_max, nested
 from jgnnlimit._models.models import RandomGraphModel
-from jgnnlimit._numerics import nan_max
+from jgnnlimit._numerics import nan_max, with_late_derivative
 from jgnnlimit._pytree import PyTreeObject
 from jgnnlimit._reductions.offers import Positive, offers
 
 _FEWEST_POINTS = 4
-
-
-class Below(struct.PyTreeNode):
-    """The layers that compute the value `sent`, for a method that looks between its points."""
-
-    solution: Solution
-    sent: int = struct.field(pytree_node=False)
-    nesting: int = struct.field(pytree_node=False)  # How many max layers, from the one that reads it down, may climb.
-    in_climb: bool = struct.field(pytree_node=False, default=False)  # Whether this is inside a higher layer's climb.
-
-    @classmethod
-    def of(cls, solution: Solution, sent: int, nesting: int, in_climb: bool = False) -> Self:
-        """Only the tables that matter are kept, all in one state, so that compiled code is shared."""
-        tables = {index: table for index, table in solution.tables.items() if index <= sent}
-        pooled = {index: answer for index, answer in solution.pooled.items() if index <= sent}
-        return cls(_nested(solution.replace(tables=tables, pooled=pooled), [], 0), sent, nesting, in_climb)
-
-    @property
-    def model(self) -> RandomGraphModel:
-        return self.solution.model
-
-    def sent_at(self, points: Points, *, nesting: int, in_climb: bool = False) -> Array:
-        solution = _nested(self.solution, [self.sent], nesting, in_climb)
-        if in_climb:  # It needs derivatives only in the points, which no `stop_gradient` of the user's may halt.
-            solution = lax.stop_gradient(solution.replace(program=solution.program.with_true_slope))
-        return with_rows(solution.run(Nodes(points), [self.sent])[0], len(points.latents))
-
-
-def _nested(solution: Solution, wanted: Sequence[int], nesting: int, in_climb: bool = False) -> Solution:
-    """Let so many maxima climb inside one another. Each leaves one climb fewer to those that it reads."""
-    left, tables = dict.fromkeys(wanted, nesting), dict(solution.tables)
-    for step in reversed(solution.program.steps):
-        table = tables.get(step.output)
-        if isinstance(table, _Maximum):
-            tables[step.output] = table.with_fields(nesting=left.get(step.output, 0), in_climb=in_climb)
-        if step.output in left:
-            below = left[step.output] - (getattr(step.operation, "kind", None) == "max")
-            left |= {index: max(below, left.get(index, 0)) for index in step.inputs}
-    return solution.replace(tables=tables)
 
 
 class Supremum(Method):
@@ -91,13 +49,13 @@ class Supremum(Method):
 
     def for_targets(self, solution: Solution, wanted: Sequence[int], *, quickly: bool = False) -> Solution:
         """The solution as it finds these values at the points that a user asks for."""
-        return _nested(solution, wanted, min(self.nesting - 1, 1) if quickly else self.nesting)
+        return nested(solution, wanted, min(self.nesting - 1, 1) if quickly else self.nesting, follows_kinks=True)
 
     def for_sources(self, solution: Solution, step: Step) -> Solution:
         """The solution as it finds what an aggregation's own points send."""
-        return _nested(
-            solution, step.inputs, min(self.nesting, self.nesting_at_pool if step.operation.kind == "max" else 2)
-        )
+        nesting = min(self.nesting, self.nesting_at_pool if is_max(step) else 2)
+        # A maximum over another one takes no derivative from its pool.
+        return nested(solution, step.inputs, nesting, follows_kinks=not is_max(step))
 
     def tabulate(self, solution: Solution, step: Step, sources: Nodes) -> Table:
         sent, *operands = solution.run(sources, step.inputs)
@@ -147,7 +105,8 @@ class Supremum(Method):
     def highest(self, solution: Solution) -> Array:
         """The supremum over the support of each channel of the output."""
         pool, output = self.points(solution.model), Below.of(solution, solution.program.outputs[-1], self.nesting)
-        return nan_max(jnp.where(pool.masses[:, None] > 0, output.sent_at(pool, nesting=self.nesting), -jnp.inf), 0)
+        values = jnp.where(pool.masses[:, None] > 0, output.sent_at(pool, nesting=self.nesting), -jnp.inf)
+        return with_late_derivative(nan_max(values, 0), kinks.refused, output)
 
     def within(self, margin: float) -> Self | None:
         """The same method, kept `margin` from the faces of the support's cube, or None if it uses no such cube."""
@@ -164,12 +123,12 @@ class Supremum(Method):
         return self.size(model) ** 2
 
 
-class _Maximum(Table):
-    """A pool of what the value `sent` is at its points, and how far a target may climb from there."""
+class _Maximum(MaxTable):
+    """A pool of what the value `sent` is at its points."""
 
     def __init__(self, pool: "Pool", sent: int, marks: Marks | None, doubt: Status) -> None:
         self.pool, self.sent, self.marks, self.doubt = pool, sent, marks, doubt
-        self.nesting, self.in_climb = 0, False
+        self.nesting, self.in_climb, self.follows_kinks = 0, False, False  # `nested` sets these.
 
     @property
     def has_status(self) -> bool:
@@ -180,7 +139,7 @@ class _Maximum(Table):
 
     def answer(self, query: Query, solution: Solution, *, with_status: bool) -> tuple[Array, Status]:
         below = Below.of(solution, self.sent, self.nesting, self.in_climb)
-        reduce = functools.partial(self.pool.reduce, below=below)
+        reduce = functools.partial(self.pool.reduce, below=below, follows_kinks=self.follows_kinks)
         is_cheap = self.pool.is_cheap(self.nesting, query.connectivity)
         values = query.in_blocks(reduce, self.pool, below.model) if is_cheap else reduce(query)
         return values, self.status(query) if with_status else None
@@ -232,11 +191,32 @@ class Pool(PyTreeObject):
         """Whether `reduce` would like `own_sent`, to try y = x."""
         return False
 
-    def reduce(self, query: Query, below: Below) -> Array:
-        if type(self) is Pool and query.own_sent is not None and query.aggregation.message is not None:
-            return _best_with_loop(self.points, self.sent, query)
-        best = self.best(query._replace(own_sent=None), below)
-        return best if query.own_sent is None else self.with_own_point(best, query, below.model.distribution)
+    def reduce(self, query: Query, below: Below, follows_kinks: bool) -> Array:
+        if with_loop := type(self) is Pool and query.own_sent is not None and query.aggregation.message is not None:
+            best = _best_with_loop(self.points, self.sent, query)
+        else:
+            best = self.best(query._replace(own_sent=None), below)
+        if follows_kinks:
+            best = with_late_derivative(best, kinks.of_maxima, self, query._replace(own_sent=None), below)
+        if query.own_sent is None or with_loop:
+            return best
+        return self.with_own_point(best, query, below.model.distribution)
+
+    def winners(self, query: Query) -> Array:
+        """The best point for each target and channel, or -1 without a neighbour."""
+        aggregation, connectivity, targets, operands, _ = lax.stop_gradient(query)
+        edges = lax.stop_gradient(connectivity.to_measure(targets, self.points.latents, self.points.masses))
+        if aggregation.message is None:
+            return edges.winners(self.sent)
+        return edges.pair_winners(aggregation.on_edge(operands), aggregation.own_rows(operands), self.sent)
+
+    def around_peaks(self, query: Query, below: Below) -> Array:
+        """For each target and channel, the places of the maximiser and of points `around` it within the support."""
+        raise kinks.unknown_derivative()
+
+    def at(self, model: RandomGraphModel, places: Array) -> Points:
+        """The points at such places."""
+        return Points(places, None, jnp.ones(len(places)))
 
     def best(self, query: Query, below: Below) -> Array:
         return _best_of(self.points, self.sent, query)

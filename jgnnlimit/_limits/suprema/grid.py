@@ -24,7 +24,9 @@ from jgnnlimit._distributions.base import Boxed
 from jgnnlimit._limits.points import Connectivity, Points
 from jgnnlimit._limits.solution import Query, Solution
 from jgnnlimit._limits.status.causes import Cause, Status
-from jgnnlimit._limits.suprema.base import Below, Pool, Supremum, replicate_margin
+from jgnnlimit._limits.suprema.base import Pool, Supremum, replicate_margin
+from jgnnlimit._limits.suprema.below import Below
+from jgnnlimit._limits.suprema.cutting_planes import around
 from jgnnlimit._limits.suprema.search import Variant, climb_to_highest
 from jgnnlimit._models.models import RandomGraphModel
 from jgnnlimit._numerics import unless_differentiated
@@ -68,9 +70,9 @@ class Grid(Supremum):
 
     def pool(self, points: Points, sent: Array, query: Query, below: Below) -> tuple[Pool, Array | None]:
         sent = with_rows(sent, len(points.latents))
-        if query.connectivity.weights == "everyone":
-            return Pool(points, sent), None
         lattice = self._lattice(below.model)
+        if query.connectivity.weights == "everyone":
+            return _OnLattice(points, sent, lattice), None
         sent, winners, maxima = _maxima_on_grid(lattice, points.latents, sent)
         table = _Winners(points, sent, lattice, winners, counts_own_point=not self.is_replicate)
         return table, None if query.connectivity.has_loop else maxima
@@ -148,10 +150,12 @@ class _Lattice:
         units = jnp.minimum(digits, self.distinct - 1).astype(float) / (self.distinct - 1)
         return units + (1 - 2 * units) * self.margin
 
-    def points(self, index: Array) -> Array:
+    def digits(self, index: Array) -> Array:
         strides = [jnp.int32(self.side**axis) for axis in reversed(range(self.box.dim))]
-        digits = jnp.stack([lax.rem(lax.div(index, stride), jnp.int32(self.side)) for stride in strides], -1)
-        return self.box.place(self.units(digits))
+        return jnp.stack([lax.rem(lax.div(index, stride), jnp.int32(self.side)) for stride in strides], -1)
+
+    def points(self, index: Array) -> Array:
+        return self.box.place(self.units(self.digits(index)))
 
     def is_outside(self, x: Any) -> Any:
         """Which points lie more than a cell away from the box."""
@@ -164,11 +168,23 @@ class _Lattice:
         return weights * messages[winners, jnp.arange(winners.shape[-1])]
 
 
-class _Winners(Pool):
-    """`winners` holds the grid point that wins at each grid point."""
+class _OnLattice(Pool):
+    def __init__(self, points: Points, sent: Array, lattice: _Lattice) -> None:
+        self.points, self.sent, self.lattice = points, sent, lattice
 
-    def __init__(self, points: Points, sent: Array, lattice: _Lattice, winners: Array, counts_own_point: bool) -> None:
-        self.points, self.sent, self.lattice, self.winners = points, sent, lattice, winners
+    def around_peaks(self, query: Query, below: Below) -> Array:
+        units = self.lattice.units(self.lattice.digits(self.winners(query)))
+        return jnp.clip(around(units, 1 / self.lattice.distinct), 0, 1)
+
+    def at(self, model: RandomGraphModel, places: Array) -> Points:
+        return super().at(model, self.lattice.box.place(places))
+
+
+class _Winners(_OnLattice):
+    """`on_grid` holds the grid point that wins at each grid point."""
+
+    def __init__(self, points: Points, sent: Array, lattice: _Lattice, on_grid: Array, counts_own_point: bool) -> None:
+        self.points, self.sent, self.lattice, self.on_grid = points, sent, lattice, on_grid
         self.counts_own_point = counts_own_point
 
     def tries_own_point(self, nesting: int) -> bool:
@@ -180,7 +196,10 @@ class _Winners(Pool):
     def best(self, query: Query, below: Below) -> Array:
         if _checks.is_concrete(query.targets) and self.lattice.is_outside(np.asarray(query.targets)).any():
             return super().best(query, below)  # No cell holds such a point, so the whole grid is searched.
-        return _maxima_at(self.lattice, self.sent, self.winners, query.targets)
+        return _maxima_at(self.lattice, self.sent, self.on_grid, query.targets)
+
+    def winners(self, query: Query) -> Array:
+        return _best_corner(*lax.stop_gradient((self.lattice, self.sent, self.on_grid, query.targets)))
 
 
 @jax.jit

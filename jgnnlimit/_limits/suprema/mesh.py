@@ -24,10 +24,13 @@ from jgnnlimit._distributions.surface import Surface
 from jgnnlimit._limits.means.rules import sobol
 from jgnnlimit._limits.points import Connectivity, Points, reordered
 from jgnnlimit._limits.solution import Query, Solution
-from jgnnlimit._limits.suprema.base import Below, Pool, Supremum
+from jgnnlimit._limits.suprema import kinks
+from jgnnlimit._limits.suprema.base import Pool, Supremum
+from jgnnlimit._limits.suprema.below import Below
+from jgnnlimit._limits.suprema.cutting_planes import around
 from jgnnlimit._limits.suprema.triangles import nearest_point
 from jgnnlimit._models.models import RandomGraphModel
-from jgnnlimit._numerics import nan_max
+from jgnnlimit._numerics import nan_max, with_late_derivative
 from jgnnlimit._pytree import PyTree
 from jgnnlimit._reductions.balls import nearby_order
 from jgnnlimit._reductions.offers import is_ball, offers
@@ -78,7 +81,8 @@ class MeshSearch(Supremum):
     def highest(self, solution: Solution) -> Array:
         pool, output = self.points(solution.model), Below.of(solution, solution.program.outputs[-1], self.nesting)
         _, finalists = lax.top_k(lax.stop_gradient(output.sent_at(pool, nesting=0)).T, _FINALISTS)
-        return nan_max(output.sent_at(take(pool, finalists.ravel()), nesting=self.nesting), 0)
+        values = output.sent_at(take(pool, finalists.ravel()), nesting=self.nesting)
+        return with_late_derivative(nan_max(values, 0), kinks.refused, output)
 
     def size(self, model: RandomGraphModel) -> float:
         return self.count
@@ -113,17 +117,17 @@ class _MeshPool(Pool):
     def best(self, query: Query, below: Below) -> Array:
         return _climbed(self, query, below) if below.nesting else super().best(query, below)
 
+    def around_peaks(self, query: Query, below: Below) -> Array:
+        return _climbed(self, query, below, surroundings=True)
 
-@jax.jit
-def _climbed(table: _MeshPool, query: Query, below: Below) -> Array:
-    aggregation, connectivity, targets, operands, _ = query.with_equal_rows()
+
+@functools.partial(jax.jit, static_argnames="surroundings")
+def _climbed(table: _MeshPool, query: Query, below: Below, surroundings: bool = False) -> Array:
+    """The maxima, or the `surroundings` of their maximisers on the mesh and in the ball."""
+    aggregation, connectivity, targets, operands, _ = query = query.with_equal_rows()
     surface, own = below.model.distribution, aggregation.own_rows(operands)
     assert isinstance(surface, Surface)
-    edges = connectivity.to_measure(targets, table.points.latents, table.points.masses)
-    if aggregation.message is None:
-        winners = edges.winners(table.sent)
-    else:
-        winners = edges.pair_winners(aggregation.on_edge(lax.stop_gradient(operands)), own, table.sent)
+    winners = table.winners(query)
     first_length = 2 * jnp.sqrt(surface.areas().sum() / table.points.masses.sum())  # Twice the pool's spacing.
 
     def maximum(x: Array, own: PyTree, channel: Array, winner: Array) -> Array:
@@ -131,6 +135,9 @@ def _climbed(table: _MeshPool, query: Query, below: Below) -> Array:
         radius = connectivity.kernel.reach(x) if _stays_in_ball(connectivity) else jnp.inf  # type: ignore[attr-defined]
         ball = x[: surface.dim], jnp.asarray(radius, start.dtype)
         top = _ascend(*lax.stop_gradient((objective, surface, ball, table.faces[winner], start, first_length)))
+        if surroundings:
+            goals = around(top.point, lax.stop_gradient(first_length) / 20)
+            return jax.vmap(lambda goal: surface.point_on(*_nearest(surface, ball, top.face, goal)[:2]))(goals)
         # By Danskin's theorem, the derivative of a maximum is that at the maximiser, held fixed on its face.
         end = jnp.where(top.value > -jnp.inf, surface.point_on(top.face, top.weights), start)
         return jnp.where(winner < 0, 0, nan_max(jax.vmap(objective)(jnp.stack([end, start]))))
@@ -142,6 +149,8 @@ def _climbed(table: _MeshPool, query: Query, below: Below) -> Array:
 
     with jax.default_matmul_precision("highest"):
         best = map_tiles(tile, (targets, own, winners), max(_CLIMBS_AT_ONCE // aggregation.width, 1))
+    if surroundings:
+        return best
     return (keep_nan(table.sent, best) if aggregation.message is None else best).astype(aggregation.dtype)
 
 
@@ -179,14 +188,12 @@ def _ascend(
     length: Array,
 ) -> _MeshClimb:
     def step(index: Array, best: _MeshClimb) -> _MeshClimb:
-        faces = surface.nearby[best.face]
-        corners = surface.vertices[surface.faces[faces]]
-        which, weights, found = nearest_point(corners, *ball, best.point + best.length * best.direction)
-        point = jnp.where(found, surface.point_on(faces[which], weights), best.point)
+        face, weights, found = _nearest(surface, ball, best.face, best.point + best.length * best.direction)
+        point = jnp.where(found, surface.point_on(face, weights), best.point)
         value, gradient = jax.value_and_grad(objective)(point)
         value = jnp.where(found, value, -jnp.inf)
         uphill, longer = _unit(gradient), jnp.where(index == 0, 1, _LONGER) * best.length
-        gained = _MeshClimb(faces[which], weights, point, value.astype(point.dtype), uphill, uphill, longer)
+        gained = _MeshClimb(face, weights, point, value.astype(point.dtype), uphill, uphill, longer)
         # A step that loses has often crossed a ridge, and the ridge runs between the gradients on its two sides.
         lost = best._replace(direction=_unit(best.uphill + uphill), length=_SHORTER * best.length)
         return jax.tree.map(functools.partial(jnp.where, (index == 0) | (value > best.value)), gained, lost)
@@ -195,6 +202,13 @@ def _ascend(
     zeros = jnp.zeros_like(point)
     start = _MeshClimb(face, jnp.zeros(3, point.dtype), point, zeros[0], zeros, zeros, length.astype(point.dtype))
     return lax.fori_loop(0, _STEPS, step, start)
+
+
+def _nearest(surface: Surface, ball: tuple[Array, Array], face: Array, goal: Array) -> tuple[Array, Array, Array]:
+    """The face and the weights of the nearest point that lies in the ball and near `face`, and whether there is one."""
+    faces = surface.nearby[face]
+    which, weights, found = lax.stop_gradient(nearest_point(surface.vertices[surface.faces[faces]], *ball, goal))
+    return faces[which], weights, found
 
 
 def _unit(vector: Array) -> Array:

@@ -21,11 +21,14 @@ from jgnnlimit._core.traced import is_analytic
 from jgnnlimit._graphs.kernels import kernel_code
 from jgnnlimit._limits.points import MANY_POINTS, Connectivity, Points
 from jgnnlimit._limits.solution import Query, Solution
+from jgnnlimit._limits.suprema import kinks
 from jgnnlimit._limits.suprema.ascent import ascend
-from jgnnlimit._limits.suprema.base import Below, Pool, Supremum, replicate_margin
+from jgnnlimit._limits.suprema.base import Pool, Supremum, replicate_margin
+from jgnnlimit._limits.suprema.below import Below, messages_at
+from jgnnlimit._limits.suprema.cutting_planes import around, mixture
 from jgnnlimit._limits.suprema.support import corner_count, cover, place, search_dim
 from jgnnlimit._models.models import RandomGraphModel
-from jgnnlimit._numerics import nan_max, with_derivative_of
+from jgnnlimit._numerics import nan_max, with_derivative_of, with_late_derivative
 from jgnnlimit._pytree import PyTree
 from jgnnlimit._reductions.edges import Edges
 from jgnnlimit._reductions.offers import Gaussian, Radius, offers
@@ -149,7 +152,15 @@ class SearchedPool(Pool):
         return not nesting and super().is_cheap(nesting, connectivity)
 
     def best(self, query: Query, below: Below) -> Array:
-        return _climbed(self, query, below) if _climbs(query, below) else _best_of_pool(self, query)
+        return _climbed(self, query, below)[0] if _climbs(query, below) else _best_of_pool(self, query)
+
+    def around_peaks(self, query: Query, below: Below) -> Array:
+        table, query, below = lax.stop_gradient((self, query, below))
+        peaks = _climbed(table, query, below)[1] if _climbs(query, below) else table.units[table.winners(query)]
+        return jnp.clip(around(peaks, self.search.count ** (-1 / peaks.shape[-1])), 0, 1)
+
+    def at(self, model: RandomGraphModel, places: Array) -> Points:
+        return place(model, places, self.search.variant.margin)
 
 
 def _climbs(query: Query, below: Below) -> bool:
@@ -169,11 +180,12 @@ def _best_of_pool(table: SearchedPool, query: Query) -> Array:
 
 
 @jax.jit
-def _climbed(table: SearchedPool, query: Query, below: Below) -> Array:
+def _climbed(table: SearchedPool, query: Query, below: Below) -> tuple[Array, Array]:
+    """The maxima, and their places on the cube."""
     query, search = query.with_equal_rows(), table.search
     starts = 1 if below.in_climb else search.starts
 
-    def tile(rows: tuple[Array, PyTree]) -> Array:
+    def tile(rows: tuple[Array, PyTree]) -> tuple[Array, Array]:
         index = _starts(table, query, *rows, starts)
         x, own = jax.tree.map(lambda array: jnp.repeat(array, starts, 0), rows)
         found = _climb(table, query, below, x, own, index, None)
@@ -181,7 +193,8 @@ def _climbed(table: SearchedPool, query: Query, below: Below) -> Array:
 
     rows = query.targets, query.aggregation.own_rows(query.operands)
     at_once = _CLIMBS_AT_ONCE // search.width**below.nesting
-    return keeping_nan(table, query, tile(rows) if below.in_climb else map_tiles(tile, rows, max(at_once // starts, 1)))
+    best, peaks = tile(rows) if below.in_climb else map_tiles(tile, rows, max(at_once // starts, 1))
+    return keeping_nan(table, query, best), peaks
 
 
 @jax.jit
@@ -196,9 +209,9 @@ def _add_peaks(table: SearchedPool, query: Query, below: Below) -> tuple[Searche
     x, own = jax.tree.map(lambda rows: rows[:targets], (query.targets, query.aggregation.own_rows(query.operands)))
     message_starts = _highest_points(table.sent, table.points.masses) if query.aggregation.message is None else None
     found = _climb(table, query, below.replace(nesting=1), x, own, _starts(table, query, x, own, 1), message_starts)
-    maxima = (
-        keeping_nan(table, query, _attained(table, query, below, x, own, found[:targets, None])) if climbs else None
-    )
+    maxima = None
+    if climbs:
+        maxima = keeping_nan(table, query, _attained(table, query, below, x, own, found[:targets, None])[0])
 
     # The rows after the targets' are the climbs from `message_starts`.
     peaks = jnp.concatenate([found[:kept], found[targets:]]).reshape(-1, found.shape[-1])
@@ -289,39 +302,23 @@ def _climb(
     return lax.stop_gradient(jnp.column_stack([top.units, top.extra]).reshape(*index.shape, -1))
 
 
-def messages_at(
-    query: Query, x: Array, own: PyTree, points: Points, sent: Array, unweighted: Array | None = None
-) -> Array:
-    """The message that each point sends to its target, or -inf if it is no neighbour.
-
-    There is one point for each target and channel, and only that channel of its message is returned.
-    """
-    unweighted = jnp.zeros(len(x), bool) if unweighted is None else unweighted
-    pair = query.connectivity.to_measure(x, x, jnp.ones(len(x))).pair
-    message = query.aggregation.on_edge(query.operands)
-
-    def on_edge(x: Array, own: PyTree, unweighted: Array, y: Array, sent: Array, channel: Array) -> Array:
-        weight, presence = pair((x, None), (y, None))
-        values = message(own, sent, jnp.where(unweighted, 1, weight))
-        value = jnp.where(jnp.arange(len(values)) == channel, values, 0).sum()
-        return jnp.where(unweighted | (presence != 0), value, -jnp.inf)
-
-    y, sent = (array.reshape(len(x), -1, array.shape[-1]) for array in (points.latents, sent))
-    per_target = jax.vmap(jax.vmap(on_edge, (None, None, None, 0, 0, 0)), (0, 0, 0, 0, 0, None))
-    values = per_target(x, own, unweighted, y, sent, jnp.arange(y.shape[1]))
-    return jnp.where(points.masses > 0, values.ravel(), -jnp.inf)
-
-
-def _attained(table: SearchedPool, query: Query, below: Below, x: Array, own: PyTree, found: Array) -> Array:
-    """The largest message from the points `found[target, start, channel]`, with its derivatives."""
-    targets, starts, channels, _ = found.shape
+def _attained(
+    table: SearchedPool, query: Query, below: Below, x: Array, own: PyTree, found: Array
+) -> tuple[Array, Array]:
+    """The largest message from the points `found[target, start, channel]`, with its derivatives, and its place."""
     units, sent = jnp.split(found.reshape(-1, found.shape[-1]), [table.units.shape[1]], 1)
     points = place(below.model, units, table.search.variant.margin)
     if not below.in_climb:
         sent = with_derivative_of(sent, below.sent_at(points, nesting=below.nesting - 1).astype(sent.dtype))
-    x, own = jax.tree.map(lambda array: jnp.repeat(array, starts, 0), (x, own))
-    best = nan_max(messages_at(query, x, own, points, sent).reshape(targets, starts, channels), 1)
-    return jnp.where(best == -jnp.inf, 0, best)
+    x, own = jax.tree.map(lambda array: jnp.repeat(array, found.shape[1], 0), (x, own))
+    best, peak = best_start(messages_at(query, x, own, points, sent).reshape(found.shape[:3]), units, axis=1)
+    return jnp.where(best == -jnp.inf, 0, best), peak
+
+
+def best_start(values: Array, units: Array, axis: int) -> tuple[Array, Array]:
+    """The largest of the `values` that climbs from several starts have reached, and its place among their `units`."""
+    best = jnp.argmax(values, axis, keepdims=True)[..., None]
+    return nan_max(values, axis), jnp.take_along_axis(units.reshape(*values.shape, -1), best, axis).squeeze(axis)
 
 
 def _first_step(table: SearchedPool, query: Query, model: RandomGraphModel) -> Array:
@@ -349,4 +346,16 @@ def climb_to_highest(output: Below, variant: Variant) -> Array:
 
     start = units[index.ravel()]
     top = lax.stop_gradient(ascend(objective, start, start, jnp.asarray(0.4), jnp.int32(32 * variant.share**0.25)))
-    return nan_max(with_derivative_of(top.value[:, 0], objective(top.units, False)[0]).reshape(index.shape), 0)
+    values = with_derivative_of(top.value[:, 0], objective(top.units, False)[0])
+    highest, peaks = best_start(values.reshape(index.shape), top.units, axis=0)
+    return with_late_derivative(highest, _highest_on_kinks, output, variant, peaks)
+
+
+def _highest_on_kinks(highest: Array, output: Below, variant: Variant, peaks: Array) -> Array:
+    def objective(output: Below, units: Array, in_climb: bool) -> Array:
+        points = place(output.model, units, variant.margin)
+        return output.sent_at(points, nesting=output.nesting, in_climb=in_climb, follows_kinks=not in_climb).diagonal()
+
+    if not kinks.has_kinks(output):
+        return highest
+    return mixture(objective, output, jnp.clip(around(peaks, 0.01), 0, 1))[1].astype(highest.dtype)

@@ -1,0 +1,100 @@
+"""The gradient of a supremum that lies on a kink, against SciPy's constrained optimiser."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.optimize import brentq, minimize
+from support import gaussian_model, identity, user_kernel
+
+import jgnnlimit as jg
+
+pytestmark = pytest.mark.usefixtures("float32", "quick_compilation")
+SQUARE = [[0, 0], [1, 0], [1, 1], [0, 1]], [[0, 1, 2], [0, 2, 3]]
+
+
+def roof(dim, planes):
+    """The slopes and offsets of planes whose least peaks inside the cube, or along a ridge if there are too few."""
+    rng = np.random.default_rng([dim, planes])
+    slopes = rng.normal(size=(dim + 1, dim))
+    slopes -= rng.dirichlet(np.full(dim + 1, 4)) @ slopes
+    return 3 * slopes[:planes], 1 - 3 * slopes[:planes] @ rng.uniform(0.4, 0.6, dim)
+
+
+def exact_gradient(slopes, offsets, x, weight, radius):
+    def supremum(offsets):
+        constraints = [
+            {"type": "ineq", "fun": lambda v: weight(v[:-1]) * (slopes @ v[:-1] + offsets) - v[-1]},
+            {"type": "ineq", "fun": lambda v: radius**2 - ((v[:-1] - x) ** 2).sum()},
+        ]
+        bounds = [(0, 1)] * len(x) + [(None, None)]
+        return -minimize(lambda v: -v[-1], [*x, 0], bounds=bounds, constraints=constraints, tol=1e-13).fun
+
+    return [(supremum(offsets + step) - supremum(offsets - step)) / 2e-4 for step in 1e-4 * np.eye(len(offsets))]
+
+
+CASES = {
+    "a grid": lambda: (gaussian_model(2), 3, None),
+    "a pool": lambda: (jg.RandomGraphModel(user_kernel, jg.Uniform(2)), 3, None),
+    "a climb": lambda: (jg.RandomGraphModel(user_kernel, jg.Uniform(3)), 4, None),
+    "the edge of a ball": lambda: (jg.point_cloud(jg.Uniform(2), radius=0.2), 2, 0.2),
+    "the edge of a ball on a mesh": lambda: (jg.point_cloud(jg.Surface(*SQUARE), radius=0.2), 2, 0.2),
+}
+
+
+@pytest.mark.parametrize("case", [pytest.param(name, marks=[pytest.mark.slow] * (name != "a grid")) for name in CASES])
+def test_the_pieces_that_meet_share_the_gradient(case):
+    model, planes, radius = CASES[case]()
+    slopes, offsets = roof(model.distribution.dim, planes)
+    x = np.full(model.distribution.dim, 0.5)
+
+    def value(offsets):
+        return jg.limit(jg.MaxConv(lambda z: (slopes @ z + offsets).min(keepdims=True)), model, identity, resolution=-1)(x)[0]
+
+    weight = (lambda y: 1) if radius else (lambda y: np.exp(-((y - x) ** 2).sum()))
+    expected = exact_gradient(slopes, offsets, x, weight, radius or 9)
+    assert min(expected) > 0.05
+    np.testing.assert_allclose(jax.jit(jax.grad(value))(offsets), expected, atol=0.02)
+
+
+@pytest.mark.slow
+def test_a_maximum_on_the_ridge_that_the_one_below_leaves():
+    """The first layer hears only the ends of the interval, and the second peaks where it changes between them."""
+
+    def value(b):
+        net = jg.MPGNN([jg.MaxConv(lambda z: (2 * z - 1) ** 2 + b * z), jg.MaxConv(lambda z: 1.2 - z)])
+        return jg.limit(net, gaussian_model(1), identity, resolution=-2)(np.array([0.5]))[0]
+
+    def exact(b):
+        ridge = brentq(lambda y: np.exp(-(y**2)) - (1 + b) * np.exp(-((1 - y) ** 2)), 0, 1)
+        return np.exp(-((ridge - 0.5) ** 2)) * (1.2 - np.exp(-(ridge**2)))
+
+    def in_a_scan(b):
+        return jax.lax.scan(lambda total, _: (total + value(b), None), 0 * b, length=1)[0]
+
+    points = np.array([0.1, 0.2])
+    expected = [(exact(b + 1e-6) - exact(b - 1e-6)) / 2e-6 for b in points]
+    np.testing.assert_allclose(jax.jit(jax.grad(lambda b: jax.vmap(in_a_scan)(b).sum()))(points), expected, rtol=0.02)
+    assert jax.jacfwd(value)(0.1) == pytest.approx(expected[0], rel=0.02)
+
+
+@pytest.mark.slow
+def test_a_max_readout_on_a_kink():
+    def highest(b):
+        layer = jg.Update(jg.Conv(lambda z: 0 * z), own=lambda z: jnp.minimum(z, b - 3 * z))
+        return jg.limit(layer, gaussian_model(1), identity, resolution=-2).readout("max")[0]
+
+    assert jax.jit(jax.grad(highest))(1.0) == pytest.approx(1 / 4, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("model", "depth", "cause"),
+    [(jg.point_cloud(jg.Uniform(1), radius=0.2), 2, "balls"), (gaussian_model(1), 4, "so many max layers")],
+)
+def test_a_kink_that_is_out_of_reach_is_refused(model, depth, cause):
+    def value(b):
+        net = jg.MPGNN([jg.MaxConv(lambda z: jnp.sin(b * jnp.arange(32) + z[0])) for _ in range(depth)])
+        return jg.limit(net, model, identity, resolution=-3)(np.array([0.5]))[0]
+
+    with pytest.raises(ValueError, match=f"may lie on a kink.*{cause}"):
+        jax.eval_shape(jax.grad(value), 1.0)
