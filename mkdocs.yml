@@ -45,9 +45,8 @@ nav:
       - How many points?: point-clouds.md
   - Can I trust this number?:
       - The limit's error: limit.md
-      - Accuracy of the limit: results/accuracy.md
-      - The prediction and the bound: theory.md
-      - Accuracy of the prediction: results/prediction.md
+      - Measured, predicted or proved: theory.md
+      - Accuracy of the advice: results/prediction.md
   - How do I run it at scale?:
       - Studies: studies.md
       - Many seeds: vmap.md
@@ -57,9 +56,9 @@ nav:
   - The paper and its results:
       - Models, layers and conventions: concepts.md
       - From the paper to the code: paper.md
+      - The proof of the bound: proof.md
       - The rate of max: results/max.md
-      - Published experiments: results/published.md
-      - Published results, computed: results/published-limits.md
+      - Published results: results/published.md
       - Convergence after training: results/training.md
   - API reference:
       - Models and graphs: api/models.md

@@ -1,7 +1,7 @@
 """The paper's theorems as numbers: rates, proved bounds, measured assumptions, and a prediction of the MAE."""
 
 from jgnnlimit._sizing.required_size import required_size
-from jgnnlimit._theory.assumptions import measure_assumptions
+from jgnnlimit._theory.assumptions import Assumptions, measure_assumptions
 from jgnnlimit._theory.bound.constants import Constants
 from jgnnlimit._theory.bound.proof import mae_bound
 from jgnnlimit._theory.paper import (
@@ -16,6 +16,7 @@ from jgnnlimit._theory.paper import (
 from jgnnlimit._theory.predict.prediction import predict_mae
 
 __all__ = [
+    "Assumptions",
     "Constants",
     "VolumeRetention",
     "bounded_difference_rate",

@@ -11,19 +11,10 @@ import pytest
 from support import finish, python
 
 import jgnnlimit as jg
-from jgnnlimit._graphs.graphs import EdgeList
-from jgnnlimit._graphs.sparse_graph import SparseGraph
-from jgnnlimit._theory.assumptions import Assumptions
-from jgnnlimit._theory.counterpart import Counterpart
-from jgnnlimit._theory.isomorphism import Equivariance, Pushed
-from jgnnlimit._training.loop import Training
 
 ROOT = Path(__file__).parents[1]
 LEVELS = ["_reductions", "_core", "_graphs", "_distributions", "_models", "_layers", "_pyg", "_limits", "_study"]
 LEVELS += ["_training", "_theory", "_sizing", "_cli"]
-RETURNED = {
-    kind.__name__: kind for kind in (Assumptions, Counterpart, EdgeList, Equivariance, Pushed, SparseGraph, Training)
-}
 PINNED = (ROOT / "tests/data/signatures.txt").read_text().splitlines()
 
 
@@ -31,7 +22,7 @@ def as_it_is(line):
     """The line of signatures.txt that today's code gives for the same name."""
     name = line.partition("(")[0]
     first, *rest = name.split(".")
-    owner = functools.reduce(getattr, rest[:-1], RETURNED.get(first) or getattr(jg, first))
+    owner = functools.reduce(getattr, rest[:-1], getattr(jg, first))
     if rest and rest[-1] in getattr(owner, "__dataclass_fields__", ()):
         return name
     value = getattr(owner, rest[-1]) if rest else owner
@@ -42,7 +33,7 @@ def as_it_is(line):
     return name + re.sub(r"<\w+ of <function (\w+) at \w+>>", r"\1", str(inspect.Signature(bare)))
 
 
-def test_signatures_are_the_released_ones():
+def test_signatures_are_the_pinned_ones():
     assert list(map(as_it_is, PINNED)) == PINNED
 
 

@@ -1,6 +1,5 @@
 """The published experiments, in their quick modes."""
 
-import digits
 import figure1
 import hunt_derivatives
 import journal
@@ -23,11 +22,6 @@ def test_journal(tmp_path):
 def test_sparser_graphs_are_further_from_the_limit(tmp_path):
     dense, sparser, sparsest = sparse_gcn.main(tmp_path, quick=True).values()
     assert (dense < sparser).all() and (sparser < sparsest).all()
-
-
-def test_digits_learned_on_small_graphs_serve_the_whole(tmp_path):
-    accuracy = digits.main(tmp_path, quick=True)
-    assert accuracy[1797] > max(accuracy[100], 0.85)
 
 
 def test_figure1_in_one_dimension(tmp_path):

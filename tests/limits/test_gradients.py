@@ -36,7 +36,9 @@ def test_mae_with_the_default_rule(kind):
         lim = jg.limit(net, model, Partial(wave, frequency), resolution=-2)
         return jg.mae(lim, jg.LatentGraph(model.kernel, latents)) + jnp.mean(WEIGH * lim(latents))
 
-    arguments = {"net": make_net([kind] * 2, 1), "scale": 0.8, "frequency": 2.0, "latents": X[:, :1]}
+    # Two maxima peak on a kink, where a tiny step sees only one side; test_kinks.py holds their gradient.
+    kinds = [kind, "conv" if kind == "max" else kind]
+    arguments = {"net": make_net(kinds, 1), "scale": 0.8, "frequency": 2.0, "latents": X[:, :1]}
     assert_gradient_matches_differences(mae, arguments, step=1e-7, rtol=1e-4)
 
 

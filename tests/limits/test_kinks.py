@@ -49,7 +49,9 @@ def test_the_pieces_that_meet_share_the_gradient(case):
     x = np.full(model.distribution.dim, 0.5)
 
     def value(offsets):
-        return jg.limit(jg.MaxConv(lambda z: (slopes @ z + offsets).min(keepdims=True)), model, identity, resolution=-1)(x)[0]
+        return jg.limit(
+            jg.MaxConv(lambda z: (slopes @ z + offsets).min(keepdims=True)), model, identity, resolution=-1
+        )(x)[0]
 
     weight = (lambda y: 1) if radius else (lambda y: np.exp(-((y - x) ** 2).sum()))
     expected = exact_gradient(slopes, offsets, x, weight, radius or 9)

@@ -1,4 +1,4 @@
-"""The bound for one aggregation: the rows of the table in docs/theory.md, whose notation this follows.
+"""The bound for one aggregation: the rows of the table in docs/proof.md, whose notation this follows.
 
 The error after an aggregation has two parts. The first is the error of the messages g, carried through it. The second
 comes from sampling the neighbours: Hoeffding's inequality bounds it for a mean, and Lemma 6.1 for a maximum. A union

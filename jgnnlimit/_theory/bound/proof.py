@@ -1,4 +1,4 @@
-"""A proved bound on the MAE. The proof is in docs/theory.md, whose notation this follows.
+"""A proved bound on the MAE. The proof is in docs/proof.md, whose notation this follows.
 
 As in the paper's Theorems 6.1 and 6.2, it goes by induction over the layers, each of which gets an equal share of the
 probability of failure. The features start with no error. Each layer carries the error of its input through its

@@ -1,7 +1,6 @@
-"""Measured ÷ predicted error on Bernoulli graphs, for each kind of layer."""
+"""Measured ÷ predicted error on weighted and on Bernoulli graphs, for each kind of layer."""
 
 import time
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +16,7 @@ KEY = jax.random.key(0)
 
 
 def cases(sparsity):
-    """Two layers of width 4. Each model's mean degree is about 0.75 · sparsity · n."""
+    """Two layers of width 4. Each Bernoulli model's mean degree is about 0.75 · sparsity · n."""
     rngs, edges = nnx.Rngs(0), jg.Bernoulli(sparsity)
 
     def mlp(fan_in, activation=jnp.tanh):
@@ -35,17 +34,13 @@ def cases(sparsity):
 
     square, pool = gaussian_model(2, edges=edges), jg.Update(jg.View(jg.Conv(identity), "everyone"), activation=mlp(4))
     blocks = jg.block_model([[1.0, 0.4], [0.4, 0.9]], [0.7, 0.3], edges=edges, noise=jg.Normal(16))
-    uniform = jg.block_model(0.75, edges=edges, noise=jg.Uniform(16))
     return {
-        "mean": (network(["conv"] * 2, (2, 4, 4)).layers, square, identity, None),
+        "weighted conv": (network(["conv"] * 2, (2, 4, 4)).layers, gaussian_model(2), identity, None),
+        "weighted attention": (network(["attention"] * 2, (3, 4, 4)).layers, gaussian_model(3), identity, None),
         "GCN": (gcn(2), square, identity, None),
-        "self terms": (sage(2), square, identity, None),
         "attention": (network(["attention"] * 2, (2, 4, 4)).layers, square, identity, None),
-        "GCN, noisy blocks": (gcn(16), blocks, noisy, None),
         "self terms, noisy blocks": (sage(16), blocks, noisy, None),
         "attention, noisy blocks": (network(["attention"] * 2, (16, 4, 4)).layers, blocks, noisy, None),
-        "mean, noisy Erdős–Rényi": (network(["conv"] * 2, (16, 4, 4)).layers, uniform, noisy, None),
-        "GCN, mean readout": (gcn(2), square, identity, "mean"),
         "self terms, noisy blocks, pooling and a head": ([*sage(16), pool], blocks, noisy, None),
     }
 
@@ -65,7 +60,6 @@ def main(n: int = 1000, sparsity: float = 0.15, graphs: int = 200, only: str = "
         only: Run the cases whose name holds this text.
     """
     print("| network | ratio of means | ratio of 95% quantiles | CPU seconds to predict |", "|---" * 4 + "|", sep="\n")
-    warnings.simplefilter("once")
     for name, (layers, model, signal, readout) in cases(sparsity).items():
         if only not in name:
             continue
