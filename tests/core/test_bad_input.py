@@ -148,7 +148,7 @@ def test_swapped_arguments_and_classes_are_named(make, cause):
         make()
 
 
-def test_a_users_sampler_may_have_faces():
+def test_a_sampler_with_an_attribute_faces_is_not_taken_for_a_mesh():
     class OnMesh:
         faces = ((0, 1, 2),)
 

@@ -22,7 +22,7 @@ def added(x, noise):
     return x + noise
 
 
-def test_noise_leaves_the_graph_of_a_key_as_it_was():
+def test_noise_is_independent_of_the_latents_and_the_edges():
     plain, noisy = (
         gaussian_model(2, edges=jg.Bernoulli(), noise=n).sample(KEY, 2000)
         for n in (None, jg.Normal(2, mean=[1, 5], scale=2))

@@ -184,7 +184,7 @@ def test_a_key_keeps_its_implementation(lim, impl, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_released_study_of_searched_maxima_extends(tmp_path):
+def test_a_study_of_format_1_with_searched_maxima_extends(tmp_path):
     folder = shutil.copytree(DATA / "study-1-max", tmp_path / "study")
     model = jg.RandomGraphModel(jg.LaplaceKernel(), jg.Uniform(3))
     lim = jg.limit(jg.MaxConv(lambda z: jnp.sin(3 * z[:1] - 2 * z[1:2])), model, identity, resolution=-2)
