@@ -158,7 +158,9 @@ def _softplus(input: Array, beta: float = 1.0, threshold: float = 20.0) -> Array
 
 
 def _leaky_relu(input: Array, negative_slope: Any = 0.01) -> Array:
-    return jax.nn.relu(input) + negative_slope * _clamp(input, max=0)
+    with jax.named_scope(ZERO_GUARD):
+        is_positive = input > 0
+    return jnp.where(is_positive, jax.nn.relu(input), negative_slope * input)  # The relu shows the limit its kink.
 
 
 def _as_index(index: tuple[Any, ...]) -> tuple[Any, ...]:
