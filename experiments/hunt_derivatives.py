@@ -76,7 +76,7 @@ class Case:
             return True
         if self.kernel == "ball" or self.signal == "step":
             return False
-        has_kink = self.kernel == "laplace" or self.activation not in ("tanh", "softplus") or self.layer == "power"
+        has_kink = self.kernel == "laplace" or self.activation not in ("tanh", "softplus")
         return len(self.parameters) == 1 or not (has_kink or self.layer in MAXIMA)
 
 

@@ -186,11 +186,11 @@ class PowerMean(MessageLayer):
 
         def term(scale: Array, z: Array, w: Array) -> Array:
             # The weight goes under the power too: a tiny one must tame a huge ratio before it overflows.
-            ratio = divide(absolute(z), scale)
-            if self.power <= 1:
-                return w * _power(ratio, self.power)
-            # A weight of 0 stays outside the power, where it keeps its slope. The cap keeps its term from 0 · inf.
+            ratio = jnp.abs(divide(self.psi(z), scale))  # Beside its power, the absolute value shows no false kink.
             with jax.named_scope(ZERO_GUARD):
+                if self.power <= 1:
+                    return w * _power(ratio, self.power)
+                # A weight of 0 stays outside the power, where it keeps its slope. The cap keeps its term from 0 · inf.
                 inside, outside = jnp.where(w > 0, w, 1), jnp.where(w > 0, 1, w)
                 cap = jnp.where(w > 0, jnp.inf, float(jnp.finfo(ratio.dtype).max) ** (0.5 / self.power))
                 base = ratio * inside ** (1 / self.power)

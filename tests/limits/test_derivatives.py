@@ -125,6 +125,16 @@ def test_a_second_derivative_passes_branches_that_meet_smoothly(activation):
     assert jax.jit(jax.hessian(averaged(activation)))(0.45) == pytest.approx(float(expected), abs=0.01)
 
 
+def test_a_power_mean_has_the_derivatives_of_its_power():
+    def mean(power, b):
+        return jg.limit(jg.PowerMean(lambda z: z - b, power=power), FLAT, same, resolution=-2)(CENTRE)[0] ** power
+
+    assert jax.jit(jax.hessian(lambda b: mean(3, b)))(0.3) == pytest.approx(3 * (0.3**2 + 0.7**2), rel=1e-3)
+    assert jax.jit(jax.grad(lambda b: mean(1, b)))(0.3) == pytest.approx(0.3 - 0.7, abs=0.02)
+    with pytest.raises(ValueError, match="kink"):
+        jax.eval_shape(jax.hessian(lambda b: mean(1, b)), 0.3)
+
+
 def test_a_jump_that_stays_or_lies_after_the_last_integral_is_no_obstacle():
     def value(a):
         layer = jg.Conv(lambda z: a * a * z)
