@@ -191,7 +191,7 @@ class ModelSolver(Solver):
         """The limit by other methods, and then by its own with each of the other choices of eigenfunctions."""
         replicates: list[Any] = self._solved(*self.methods.replicates(self.model, self.program))
         choices = [
-            solve(self.program, self.model, self.methods, given=self._eigenfunctions | {index: choice})
+            solve(self.program, self.model, self.methods, given={index: choice})
             for index, table in self._eigenfunctions.items()
             for choice in table.other_choices([solution.tables[index] for _, solution in replicates])
         ]

@@ -100,6 +100,11 @@ def test_a_sum_may_set_the_signs():
     assert lim.error(BLOCKS) < 1e-9
 
 
+def test_an_open_sign_passes_to_a_later_layer():
+    net = jg.MPGNN([then(lambda u: u[1:] + 0.1, 2), jg.Eigenvectors(2)])
+    assert jg.limit(net, jg.block_model([[0.8, 0.2], [0.2, 0.8]]), jnp.ones_like).error(BLOCKS[:2]) == pytest.approx(2)
+
+
 def test_under_jit_an_open_sign_shows_and_a_missing_eigenvalue_is_nan():
     @jax.jit
     def at_blocks(table):
