@@ -38,6 +38,7 @@ nav:
       - Your own layer: own-layer.md
       - Noisy features: noise.md
       - Sparse graphs: sparse-graphs.md
+      - Positional encodings: positional-encodings.md
   - How much is enough?:
       - How many nodes?: how-many-nodes.md
       - How large a subgraph?: own-graph.md
@@ -51,6 +52,7 @@ nav:
       - Studies: studies.md
       - Many seeds: vmap.md
       - Training: training.md
+      - Train at infinite size: infinite-size.md
       - Several devices: devices.md
       - Performance: performance.md
   - The paper and its results:
