@@ -88,7 +88,8 @@ def _orthonormal(block: Array, project: Callable[[Array], Array]) -> Array:
 
     def whitened(block: Array, least: float, *, rescale: bool) -> Array:
         gram = block.T @ block
-        factors = divide(1, jnp.sqrt(jnp.diag(gram))) if rescale else jnp.ones_like(gram[0])
+        ones = jnp.ones_like(gram[0])
+        factors = divide(ones, jnp.sqrt(jnp.diag(gram))) if rescale else ones
         values, rotation = jnp.linalg.eigh(factors[:, None] * gram * factors)
         return block @ (factors[:, None] * rotation * jnp.where(values > least, lax.rsqrt(values), 0))
 

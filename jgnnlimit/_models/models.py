@@ -257,7 +257,7 @@ class RandomGraphModel(Model):
         is_nested = [jnp.allclose(each.sample(key, size)[:half], each.sample(key, half)) for each in samplers]
         if _checks.is_concrete(is_nested) and not all(is_nested):
             raise ValueError("pad_to needs a sampler whose longer draws start with its shorter ones, for the same key")
-        return functools.reduce(jnp.logical_and, is_nested, True)
+        return jnp.stack(is_nested).all() if is_nested else True
 
     def for_size(self, n: int) -> Self:
         if self.edges is None:

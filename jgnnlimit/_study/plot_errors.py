@@ -39,10 +39,8 @@ def across(curves: Sequence[Curve]) -> Curve:
     )
     slope = None if first.slope is None else float(np.array([curve.slope for curve in curves]).mean())
     theory = first.theory_slope if len({curve.theory_slope for curve in curves}) == 1 else None
-    band = np.array([means.min(0), means.max(0)])
-    return Curve(
-        first.name, np.sort(first.sizes), means.mean(0), band, slope, theory, unresolved.any(0), at_floor.all(0)
-    )
+    band, hollow = np.array([means.min(0), means.max(0)]), np.array([unresolved.any(0), at_floor.all(0)])
+    return Curve(first.name, np.sort(first.sizes), means.mean(0), band, slope, theory, *hollow)
 
 
 def _literal(text: str) -> str:
