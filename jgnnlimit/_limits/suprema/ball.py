@@ -117,7 +117,8 @@ def _climbed(table: SearchedPool, query: Query, below: Below) -> tuple[Array, Ar
         if len(nearest) == 1:
             return climbed(starts)
         # Adding 0 * winners repeats the nearest points for each channel.
-        return best_start(*lax.map(climbed, jnp.vstack([starts[None], nearest + 0 * winners])), axis=0)
+        values, units = lax.map(climbed, jnp.vstack([starts[None], nearest + 0 * winners]))
+        return best_start(values, units, axis=0)
 
     best, peaks = map_tiles(tile, (targets, own, winners), max(_CLIMBS_AT_ONCE // aggregation.width, 1))
     if connectivity.weights == "kernel":  # The points outside the ball offer what the message gives for a weight of 0.
