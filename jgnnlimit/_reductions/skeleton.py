@@ -21,9 +21,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import JaxprEqn
 from jax.scipy.linalg import solve_triangular
 from jax.tree_util import Partial
 
+from jgnnlimit._jaxpr import evaluate, interpret
 from jgnnlimit._numerics import divide, unless_differentiated, with_derivative_of
 from jgnnlimit._pytree import PyTree
 from jgnnlimit._reductions.repair import largest_in_batch
@@ -117,7 +119,8 @@ def _checked(
     channels = jnp.hstack([terms, jnp.abs(terms), signs.astype(terms.dtype), jnp.ones_like(terms[:, :1])])
     totals = jnp.abs(channels).sum(0)[:, None]
     shares = divide(jnp.abs(terms), totals[:width].T)
-    find = functools.partial(_find, matrix, shares.sum(1), settings)
+    attributes = [jnp.arange(length(matrix.targets)), *_attributes(matrix, 0)], [shares.sum(1), *_attributes(matrix, 1)]
+    find = functools.partial(_find, matrix, attributes, settings)
     is_found, skeletons = lax.scan(find, matrix.is_worth_trying, jnp.arange(2))
 
     def compare(matrix: Matrix) -> tuple[Array, Array, Array]:
@@ -153,11 +156,13 @@ def _checked(
     return values, ~is_right, take(skeletons, 0)
 
 
-def _find(matrix: Matrix, sizes: Array, settings: Settings, has_hope: Array, which: Array) -> tuple[Array, _Skeleton]:
+def _find(
+    matrix: Matrix, attributes: Any, settings: Settings, has_hope: Array, which: Array
+) -> tuple[Array, _Skeleton]:
     """Gaussian elimination on the first or the second sample, and whether it came close enough to go on."""
     most, tolerance, size = settings.most, settings.tolerance, max(2 * settings.most, 512)
-    targets = take(matrix.targets, _sample(matrix.targets, size, which))
-    sources = take(matrix.sources, _sample((sizes, matrix.sources), size, which))
+    targets = take(matrix.targets, _sample(attributes[0], size, which))
+    sources = take(matrix.sources, _sample(attributes[1], size, which))
     block = on_all_pairs(matrix.weight, targets, sources)
     mixing = np.random.default_rng(0).normal(size=(size, _STEP)).astype(block.dtype)
 
@@ -189,11 +194,33 @@ def _find(matrix: Matrix, sizes: Array, settings: Settings, has_hope: Array, whi
     return is_found, _Skeleton(targets, sources, rank, factors, jnp.abs(residual).max())
 
 
-def _sample(nodes: PyTree, size: int, which: Array) -> Array:
-    """Random nodes, and one from each stretch of the range of each attribute, where outliers and rare labels show."""
-    count = length(nodes)
-    attributes = [leaf.reshape(count, leaf[0].size).T for leaf in jax.tree.leaves(nodes)]
-    values = jnp.vstack(attributes, dtype="float32")[: size // 8]
+def _attributes(matrix: Matrix, side: int) -> list[Array]:
+    """The last values that the weight computes from a target alone (side 0), or from a source alone (side 1).
+
+    Nodes that agree in these have the same weights. So a group that the weight sets apart, however small, shows here.
+    """
+    nodes, first = (matrix.targets, matrix.sources), take((matrix.targets, matrix.sources), 0)
+    closed = jax.make_jaxpr(matrix.weight)(*first)
+
+    def of_pair(*pair: PyTree) -> list[Array]:
+        found = {}
+
+        def apply(equation: JaxprEqn, inputs: list[Any]) -> list[Any]:
+            inputs = [each if isinstance(each, tuple) else (each, set()) for each in inputs]  # The sides that it reads.
+            sides = set().union(*(read for _, read in inputs))
+            found.update({id(value): value for value, read in inputs if read == {side} != sides})
+            return [(result, sides) for result in evaluate(equation, [value for value, _ in inputs])]
+
+        interpret(closed, [(leaf, {k}) for k in range(2) for leaf in jax.tree.leaves(pair[k])], apply)
+        return sorted((a for a in found.values() if not jnp.issubdtype(a.dtype, jax.dtypes.prng_key)), key=jnp.size)
+
+    return jax.vmap(lambda node: of_pair(*first[:side], node, *first[side + 1 :]))(nodes[side])  # type: ignore[no-any-return]
+
+
+def _sample(attributes: list[Array], size: int, which: Array) -> Array:
+    """Random nodes, and one from each stretch of the range of each attribute, where outliers and rare groups show."""
+    count = length(attributes)
+    values = jnp.vstack([a.reshape(count, a[0].size).T for a in attributes], dtype="float32")[: size // 8]
     values = jnp.where(which, values, -values)  # The last stretch holds only the largest value.
     values -= values.min(1, keepdims=True)
     stretches = size // 4 // len(values)

@@ -37,15 +37,16 @@ def repairs(monkeypatch):
     return shares
 
 
-def mixture(p, x, y, xp=jnp):
+def mixture(p, x, y):
     """A smooth kernel, and every kind of trouble by the amounts in `p`. The third coordinate is a label."""
     squared = (x[0] - y[0]) ** 2 + (x[1] - y[1]) ** 2
-    kink = xp.maximum(p["kink"] * (x[0] - y[1]), 0)
-    background = xp.exp(kink - squared * p["rate"]) + p["tail"] / (1 + squared * p["rate"])
-    rough = p["ball"] * (squared < p["radius"] ** 2) + p["bump"] * xp.exp(-squared / p["radius"] ** 2)
+    kink = jnp.maximum(p["kink"] * (x[0] - y[1]), 0)
+    background = jnp.exp(kink - squared * p["rate"]) + p["tail"] / (1 + squared * p["rate"])
+    rough = p["ball"] * (squared < p["radius"] ** 2) + p["bump"] * jnp.exp(-squared / p["radius"] ** 2)
     steps = p["steps"] * ((x[0] > 0.3) == (y[1] > 0.6))
     groups = p["between"] * (x[2] * y[2] == 2) + p["within"] * (x[2] * y[2] == 1)
-    return background * xp.where(x[2] + y[2] > 0, p["apart"], 1) + rough + steps + groups
+    groups += p["hidden"] * (abs(x[0] - 0.4) < 0.001) * (abs(y[0] - 0.7) < 0.001)
+    return background * jnp.where(x[2] + y[2] > 0, p["apart"], 1) + rough + steps + groups
 
 
 def trouble(rng, n):
@@ -54,7 +55,7 @@ def trouble(rng, n):
     def sometimes(chance, low, high):
         return 10 ** rng.uniform(low, high) * (rng.random() < chance)
 
-    p = {name: sometimes(0.12, -3, 3) for name in ("ball", "bump", "steps", "tail", "between", "within")}
+    p = {name: sometimes(0.12, -3, 3) for name in ("ball", "bump", "steps", "tail", "between", "within", "hidden")}
     p |= {"rate": 10 ** rng.uniform(-1, 0.8), "radius": 10 ** rng.uniform(-3.5, -0.5), "kink": sometimes(0.3, -2, 0.3)}
     p["apart"] = float(rng.random() < 0.85)
     x = rng.random((n, 3)) * [1, 1, 0]
