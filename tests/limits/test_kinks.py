@@ -60,6 +60,38 @@ def test_the_pieces_that_meet_share_the_gradient(case):
 
 
 @pytest.mark.slow
+def test_a_peak_far_narrower_than_the_pools_spacing():
+    model = jg.RandomGraphModel(lambda x, y: user_kernel(20 * x, 20 * y), jg.Uniform(3))
+
+    def value(b):
+        layer = jg.MaxConv(lambda z: (b + np.array([40, -40]) * (z[0] - 0.5)).min(keepdims=True))
+        return jg.limit(layer, model, identity)(np.array([0.49, 0.45, 0.45]))[0]
+
+    # The maximiser is at 0.5 + (b[1] - b[0]) / 80, where ln W has the slope -8.
+    np.testing.assert_allclose(jax.jit(jax.grad(value))(np.ones(2)), np.exp(-0.04) * np.array([0.6, 0.4]), atol=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("edge", ["kernel", "support", "readout"])
+def test_a_ridge_that_ends_on_a_curved_edge(edge):
+    def disc(x, y=0.5):
+        return 1.0 * (((x - y) ** 2).sum() < 0.09)
+
+    parts = (disc, jg.Uniform(2)) if edge == "kernel" else (lambda x, y: 1.0, jg.Density(jg.Uniform(2), disc, bound=1))
+
+    def value(b):
+        def psi(z):
+            return 0.8 * z[:1] + 0.6 * z[1:] + b[0] - abs(0.6 * z[0] - 0.8 * z[1] + 0.1 + b[1])
+
+        layer = jg.Update(jg.Conv(lambda z: 0 * z[:1]), own=psi) if edge == "readout" else jg.MaxConv(psi)
+        lim = jg.limit(layer, jg.RandomGraphModel(*parts), identity)
+        return (lim.readout("max") if edge == "readout" else lim(np.full(2, 0.5)))[0]
+
+    # The ridge runs along a radius, so moving it aside leaves the supremum as it is. Either piece alone gives ±1.
+    np.testing.assert_allclose(jax.jit(jax.grad(value))(np.array([1.0, 0.0])), [1, 0], atol=0.1)
+
+
+@pytest.mark.slow
 def test_a_maximum_on_the_ridge_that_the_one_below_leaves():
     """The first layer hears only the ends of the interval, and the second peaks where it changes between them."""
 

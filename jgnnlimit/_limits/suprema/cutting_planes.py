@@ -27,6 +27,20 @@ def around(peaks: Array, spacing: float | Array) -> Array:
     return peaks[..., None, :] + jnp.vstack([0 * axes[0], axes, -axes]) * jnp.minimum(3 * spacing, _WIDEST)
 
 
+def within(corners: Array, is_inside: Callable[[Array], Array]) -> Array:
+    """Move the corners that lie outside a set onto its edge, by bisection from the mean of those inside."""
+    are_inside, fixed = jax.vmap(is_inside, 1, 1), lax.stop_gradient(corners)
+    inside = are_inside(fixed)[..., None]
+
+    def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        middle = (ends[0] + ends[1]) / 2
+        moves = are_inside(middle)[..., None]
+        return jnp.where(moves, middle, ends[0]), jnp.where(moves, ends[1], middle)
+
+    centre = jnp.broadcast_to(fixed.mean(1, where=inside, keepdims=True), fixed.shape)
+    return jnp.where(inside | ~inside[:, :1], corners, lax.fori_loop(0, 8, halve, (centre, fixed))[0])
+
+
 def mixture(objective: Callable[[PyTree, Array, bool], Array], inputs: PyTree, corners: Array) -> tuple[Array, Array]:
     """The value at each peak, and the mixture of the pieces that meet there, which has the supremum's derivative.
 
@@ -43,31 +57,36 @@ def mixture(objective: Callable[[PyTree, Array, bool], Array], inputs: PyTree, c
 
 
 def _pieces(objective: Callable[[Array], Array], corners: Array) -> tuple[Array, Array, Array]:
-    """The peak's value; a point of each of the dim + 1 heaviest pieces, as weights of the corners; its multiplier."""
+    """The peak's value; a point of each of the dim + 1 heaviest pieces, in the corners' offsets; its multiplier."""
     rows, count, dim = corners.shape
     rounds, offsets = 3 * (dim + 1), corners - corners[:, :1]
 
     def add_plane(index: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        peak_value, trial, trials, planes, _ = state
-        offset = jnp.einsum("rc,rcd->rd", trial, offsets)
-        value, pullback = jax.vjp(objective, corners[:, 0] + offset)
-        (slope,) = pullback(jnp.ones_like(value))
-        peak_value = jnp.where(index == 0, value, peak_value).astype(corners.dtype)
-        # A plane that passes below the peak comes from a convex part, and counts as if it passed as far above.
-        slack = jnp.abs(value - (slope * offset).sum(1) - peak_value)
-        plane = (slack[:, None] + jnp.einsum("rd,rcd->rc", slope, offsets)).astype(corners.dtype)
+        peak_value, size, trial, trials, slacks, rises, _ = state
+        value, pullback = jax.vjp(objective, corners[:, 0] + jnp.einsum("rc,rcd->rd", trial, offsets))
+        rise = jnp.einsum("rd,rcd->rc", pullback(jnp.ones_like(value))[0], offsets)
+        value = value[:, None].astype(corners.dtype)
+        peak_value = jnp.where(index == 0, value, peak_value)
+        drop = peak_value - value
+        slack = -drop - (trial * rise).sum(1, keepdims=True)
+        # Past the foot of a narrow peak, the slope explains little of the drop. The polytope is then too large.
+        is_far = ~jnp.isfinite(slack) | ((drop > 1e-4 * jnp.abs(peak_value)) & (-slack > drop / 4))
+        size = jnp.where(is_far, size / 4, size)
         # The places of later rounds hold copies of the newest plane.
-        is_set = ((jnp.arange(rounds) >= index) & jnp.isfinite(plane).all(1, keepdims=True))[..., None]
-        planes, trials = jnp.where(is_set, plane[:, None], planes), jnp.where(is_set, trial[:, None], trials)
-        multipliers, trial = jax.vmap(_solve_game)(planes)
-        return peak_value, trial, trials, planes, multipliers
+        is_set = ((jnp.arange(rounds) >= index) & ~is_far)[..., None]
+        trials, slacks, rises = jax.tree.map(
+            lambda new, old: jnp.where(is_set, new[:, None], old), (trial, slack, rise), (trials, slacks, rises)
+        )
+        # A plane that passes below the peak comes from a convex part, and counts as if it passed as far above.
+        multipliers, trial = jax.vmap(_solve_game)(jnp.abs(slacks) + size[..., None] * rises)
+        return peak_value, size, size * trial, trials, slacks, rises, multipliers
 
-    at_peak = jnp.zeros((rows, rounds, count), corners.dtype).at[..., 0].set(1)
-    start = at_peak[:, 0, 0], at_peak[:, 0], at_peak, 0 * at_peak, at_peak[..., 0]
-    peak_value, _, trials, _, multipliers = lax.fori_loop(0, rounds, add_plane, start)
+    zeros = jnp.zeros((rows, rounds, count), corners.dtype)
+    start = zeros[:, 0, :1], zeros[:, 0, :1] + 1, zeros[:, 0], zeros, zeros[..., :1], zeros, zeros[..., 0]
+    peak_value, _, _, trials, _, _, multipliers = lax.fori_loop(0, rounds, add_plane, start)
     multipliers, index = lax.top_k(multipliers, dim + 1)
     trials = jnp.take_along_axis(trials, index[..., None], 1)
-    return peak_value, trials, multipliers / multipliers.sum(1, keepdims=True)
+    return peak_value[:, 0], trials, multipliers / multipliers.sum(1, keepdims=True)
 
 
 def _solve_game(payoffs: Array) -> tuple[Array, Array]:

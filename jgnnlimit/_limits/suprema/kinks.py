@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jgnnlimit._core.program import with_rows
 from jgnnlimit._core.smoothness import has_kink
 from jgnnlimit._core.traced import Code
 from jgnnlimit._distributions.base import Atomic
 from jgnnlimit._graphs.kernels import kernel_code
 from jgnnlimit._limits.solution import Query
 from jgnnlimit._limits.suprema.below import Below, is_max, messages_at
-from jgnnlimit._limits.suprema.cutting_planes import mixture
+from jgnnlimit._limits.suprema.cutting_planes import mixture, within
 from jgnnlimit._pytree import PyTree
 from jgnnlimit._reductions.offers import is_ball, offers
 from jgnnlimit._reductions.tiles import map_tiles
@@ -77,7 +78,14 @@ def _mixtures(best: Array, pool: Any, query: Query, below: Below) -> Array:
 
     def tile(rows: PyTree) -> Array:
         x, own, corners, best = rows
-        found = mixture(objective, (query, below, x, own), corners.reshape(-1, *corners.shape[2:]))
+
+        def is_heard(places: Array) -> Array:
+            points, targets = pool.at(below.model, places), with_rows(x, len(places))
+            pair = query.connectivity.to_measure(x, x, jnp.ones(len(x))).pair
+            weights, presence = jax.vmap(lambda x, y: pair((x, None), (y, None)))(targets, points.latents)
+            return (points.masses > 0) & (weights * presence != 0)
+
+        found = mixture(objective, (query, below, x, own), within(corners.reshape(-1, *corners.shape[2:]), is_heard))
         at_peak, mixed = (values.reshape(best.shape).astype(best.dtype) for values in found)
         # The maximum is not at the peak if there is no neighbour, or if a point outside a ball offers more.
         return jnp.where(at_peak >= best - 0.01 * jnp.abs(best) - 1e-6, mixed, best)

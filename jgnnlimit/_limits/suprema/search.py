@@ -25,7 +25,7 @@ from jgnnlimit._limits.suprema import kinks
 from jgnnlimit._limits.suprema.ascent import ascend
 from jgnnlimit._limits.suprema.base import Pool, Supremum, replicate_margin
 from jgnnlimit._limits.suprema.below import Below, messages_at
-from jgnnlimit._limits.suprema.cutting_planes import around, mixture
+from jgnnlimit._limits.suprema.cutting_planes import around, mixture, within
 from jgnnlimit._limits.suprema.support import corner_count, cover, place, search_dim
 from jgnnlimit._models.models import RandomGraphModel
 from jgnnlimit._numerics import nan_max, with_derivative_of, with_late_derivative
@@ -358,4 +358,5 @@ def _highest_on_kinks(highest: Array, output: Below, variant: Variant, peaks: Ar
 
     if not kinks.has_kinks(output):
         return highest
-    return mixture(objective, output, jnp.clip(around(peaks, 0.01), 0, 1))[1].astype(highest.dtype)
+    corners = within(jnp.clip(around(peaks, 0.01), 0, 1), lambda units: place(output.model, units).masses > 0)
+    return mixture(objective, output, corners)[1].astype(highest.dtype)
