@@ -299,7 +299,12 @@ class ModelSolver(Solver):
         def program_for(count: int) -> Program:
             return self.program_for(count).with_mean_readout(function)
 
-        return ModelSolver(program_for, self.model, self.rule, self.resolution, self.refinements, self.rough)
+        rule, distribution = self.rule, self.model.distribution
+        if rule is None and function is not None and may_jump([function.code]):
+            # A grid places the edge of an event only as finely as one of its axes, so Sobol points take over.
+            default = Methods.fitting(self.model, self.program, None, 0).mean.rule
+            rule = default.refined(distribution, rough=True).scaled(1 / 4, distribution) if default.on_grid else None
+        return ModelSolver(program_for, self.model, rule, self.resolution, self.refinements, self.rough)
 
     def _pooled(self) -> tuple[Array, Status]:
         """The output of a network that ends in a pooling."""

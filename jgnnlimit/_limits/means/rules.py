@@ -158,6 +158,8 @@ class GaussLegendre(_CubeRule):
         step = max(round(0.13 * self.order), 1)
         uneven = int(step > 2)  # Where there is room, this keeps the orders from being equally spaced.
         orders = [self.order - step, self.order - 2 * step + uneven, self.order - 3 * step]
+        if step == 2 and self.order % 2 == 0:  # Even orders all agree on a jump near the centre.
+            orders[2] = max(orders[2] - 1, 7)
         if self.order < 4:  # Lower orders say little here, and higher ones are cheap in few dimensions.
             higher = [GaussLegendre(self.order + k) for k in (1, 2, 3)]
             fallback = self.order - 1 if self.order > 1 else 2
