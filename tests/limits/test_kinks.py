@@ -113,10 +113,10 @@ def test_a_maximum_on_the_ridge_that_the_one_below_leaves():
 
 
 @pytest.mark.slow
-def test_a_max_readout_on_a_kink():
+def test_a_max_readout_on_a_kink_that_a_mean_keeps():
     def highest(b):
-        layer = jg.Update(jg.Conv(lambda z: 0 * z), own=lambda z: jnp.minimum(z, b - 3 * z))
-        return jg.limit(layer, gaussian_model(1), identity, resolution=-2).readout("max")[0]
+        net = jg.MPGNN([lambda neighbors: neighbors.pair_mean(lambda z, other, w: other + jnp.minimum(z, b - 3 * z))])
+        return jg.limit(net, gaussian_model(1), identity, resolution=-2).readout("max")[0]
 
     assert jax.jit(jax.grad(highest))(1.0) == pytest.approx(1 / 4, abs=1e-3)
 

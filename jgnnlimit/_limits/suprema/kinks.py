@@ -37,7 +37,9 @@ def has_kinks(below: Below, *further: Code | None) -> bool:
     if offers(model.distribution, Atomic) and model.noise is None:
         return False
     steps = [step for step in below.solution.steps_at_node(below.sent) if step.output in program.per_node]
-    codes = [step.operation for step in steps if isinstance(step.operation, Code)]
+    operations = [step.operation for step in steps]
+    # A mean keeps a kink that its message has at the same place for many neighbours.
+    codes = [each if isinstance(each, Code) else each.message if each.kind == "mean" else None for each in operations]
     if not (any(map(is_max, steps)) or any(map(has_kink, filter(None, [*codes, *further])))):
         return False
     if is_ball(model.kernel) and not program.precedes_neighbors(below.sent):
