@@ -107,6 +107,9 @@ class _State(NamedTuple):
 
 def _iterate(operator: Operator, width: int, converged: int) -> tuple[Array, Array, Array]:
     """LOBPCG on `width` vectors. It returns their eigenvalues, the vectors, and whether they have converged."""
+    # Under tiny weights, the squares in the residuals' norms would underflow to 0.
+    unit = operator(jnp.ones_like(operator.scale)).max()
+    operator = operator._replace(scale=operator.scale * lax.rsqrt(unit))
 
     def has_converged(state: _State) -> Array:
         errors = jnp.linalg.norm(state.residuals[:, :converged], axis=0)
@@ -136,7 +139,7 @@ def _iterate(operator: Operator, width: int, converged: int) -> tuple[Array, Arr
     state = _State(jnp.int32(0), jnp.zeros(width, dtype), nothing, nothing, start, jnp.bool(True))
     state = lax.while_loop(lambda s: s.is_symmetric & ~has_converged(s) & (s.step < MOST_STEPS), improve, state)
     vectors = divide(state.kept, jnp.linalg.norm(state.kept, axis=0))
-    return state.values, vectors, state.is_symmetric & has_converged(state)
+    return unit * state.values, vectors, state.is_symmetric & has_converged(state)
 
 
 @leading.defjvp

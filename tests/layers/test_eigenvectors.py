@@ -57,6 +57,14 @@ def test_the_normalised_ones_are_pytorch_geometrics():
     np.testing.assert_allclose(ours, theirs * np.sign((ours * theirs).sum(0)), atol=1e-4)
 
 
+@pytest.mark.usefixtures("float32")
+def test_tiny_weights_have_the_same_eigenvectors():
+    x = np.linspace(0, 1, 600)[:, None]
+    weights = np.minimum(x, x.T)
+    found = jg.Eigenvectors(2)(jg.DenseGraph(1e-20 * weights, self_loops=True), x**4)
+    np.testing.assert_allclose(found, expected(weights, 2, x**4), atol=1e-3)
+
+
 def test_every_copy_of_a_repeated_eigenvalue_is_found():
     labels = np.arange(600) // 200
     graph = jg.as_graph((labels[:, None] == labels) * (1 - np.eye(600)))
@@ -156,7 +164,9 @@ def test_an_iteration_that_has_not_converged_gives_no_number(monkeypatch):
 def test_refusals():
     layer, ones, whole = jg.Eigenvectors(2), np.ones((4, 1)), 1 - np.eye(4)
     lim, sparse = jg.limit(layer, jg.block_model(TABLE), identity), gaussian_model(1, edges=jg.Bernoulli(mean_degree=3))
+    normalized, lonely = jg.Eigenvectors(1, operator="normalized"), {"edges": jg.Bernoulli(), "self_loops": True}
     for call, message in [
+        (lambda: jg.limit(normalized, jg.block_model([[0.8, 0], [0, 0]], **lonely), identity), "its own loop"),
         (lambda: jg.Eigenvectors(5)(jg.DenseGraph(whole), ones), "only 4 nodes"),
         (lambda: jg.Eigenvectors(3)(gaussian_model(1).sample(KEY, 2, pad_to=4), ones), "number of nodes"),
         (lambda: layer(jg.DenseGraph(np.ones((4, 4)), self_loops=True), ones), "rank"),

@@ -10,19 +10,21 @@ Graphs then choose at random. `other_choices` are as good as the table's own, an
 import dataclasses
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jgnnlimit._core.aggregation import AggregationOp, has_loops
 from jgnnlimit._core.eigenvectors import Operator, leading, resolution, signed
 from jgnnlimit._core.program import with_rows
 from jgnnlimit._limits.means.integral import Integral
 from jgnnlimit._limits.points import Connectivity, Points
 from jgnnlimit._limits.solution import Query, Solution
 from jgnnlimit._limits.status.causes import Status
+from jgnnlimit._models.models import RandomGraphModel
 from jgnnlimit._numerics import constant, divide, namespace
 
 _MARGIN = 10  # A mean or a gap counts as 0 unless it is so many times its own error.
@@ -39,9 +41,11 @@ class Spectrum(NamedTuple):
 class Eigenfunctions(Integral):
     spectrum: Spectrum
 
-    def solved(self, connectivity: Connectivity, k: int, masses: Array, draws: Array) -> "Eigenfunctions":
+    def solved(self, model: RandomGraphModel, operation: AggregationOp, masses: Array, draws: Array) -> Self:
         """The table of k eigenfunctions, from that of the scale and the signal. `draws` are those before any mean."""
-        spectrum, sent = _spectrum(connectivity, self.sources, self.sent, masses, draws, k)
+        connectivity = Connectivity(model, operation)
+        loops = connectivity.weights == "drawn" and has_loops(operation.view, model.self_loops)
+        spectrum, sent = _spectrum(connectivity, self.sources, self.sent, masses, draws, operation.width, loops)
         return self.with_fields(spectrum=spectrum, sent=sent)
 
     def answer(self, query: Query, solution: Solution, *, with_status: bool) -> tuple[Array, Status]:
@@ -72,9 +76,9 @@ class Eigenfunctions(Integral):
             yield self.with_fields(sent=jax.device_put(sent[:, :k].astype(own.sent.dtype)))
 
 
-@functools.partial(jax.jit, static_argnames="k")
+@functools.partial(jax.jit, static_argnames=("k", "loops"))
 def _spectrum(
-    connectivity: Connectivity, sources: Points, sent: Array, draw_masses: Array, draws: Array, k: int
+    connectivity: Connectivity, sources: Points, sent: Array, draw_masses: Array, draws: Array, k: int, loops: bool
 ) -> tuple[Spectrum, Array]:
     (latents, _, masses), (scale, signal) = sources, jnp.split(sent, 2, 1)
     size = (draw_masses * with_rows(jnp.abs(draws[:, 1]), len(draw_masses))).sum()
@@ -82,6 +86,9 @@ def _spectrum(
     with jax.default_matmul_precision("highest"):
         edges = connectivity.to_measure(latents, latents, jnp.ones_like(masses))
         values, vectors = leading(Operator(edges, roots * scale), k, k + 1)
+    if loops:  # Once normalised, each node that hears only its loop has the eigenvalue 1, which no mass shows.
+        is_alone = (edges.sums(roots) == 0) & (roots > 0)
+        values *= jnp.where(is_alone.any() & (scale != 1).any(), jnp.nan, 1)
     vectors, means = signed(vectors, roots * signal)
     sent = divide(scale * vectors, roots * values)
     # On graphs, the eigenvalues of the noise lie around 0. They outrank a negative one, and their vectors never settle.

@@ -77,7 +77,7 @@ class Integration(Method):
         marks = self._marks(solution, step, sources, sent)
         if step.operation.reduce == "eigenvectors":
             table = Eigenfunctions(step.operation, points, sent, marks, None)
-            return table.solved(Connectivity(solution.model, step.operation), step.operation.width, points.masses, sent)
+            return table.solved(solution.model, step.operation, points.masses, sent)
         if step.operation.reduce == "sum":
             points, count = with_fluctuation(points, solution.model, step.operation, self.sum_seed)
         return Integral(step.operation, points, sent, marks, count)

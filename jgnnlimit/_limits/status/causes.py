@@ -51,7 +51,8 @@ _SENTENCES = {
     Cause.UNSETTLED: "layers[{layer}] has no limit: its output keeps changing with the number of neighbours, as a sum "
     "does; divide by that number",
     Cause.RANK: "layers[{layer}] has no limit that can be found: k is above the number of W's eigenvalues that are "
-    "positive beyond rounding, which is at most its rank, or their iteration has not converged. Lower k",
+    "positive beyond rounding, which is at most its rank, or their iteration has not converged. Lower k. Under "
+    '"normalized", no part of P may hear only its own loop',
 }
 
 
