@@ -118,8 +118,9 @@ class ModelSolver(Solver):
         values, status = solver._pooled()
         others = [row[0] for row in solver.replicated(self._any_point)]
         errors = jax.vmap(solver._estimate)(*jax.lax.stop_gradient((values, others)))
-        if others and may_jump([function.code]):  # An event may lie between the rule's nodes.
-            errors += is_certain_event(values) * 3 / solver.methods.mean.size(self.model)
+        if others and may_jump([function.code]):  # All replicates may miss an event, or miscount it by a node.
+            nodes = jnp.where(is_certain_event(values), 3, (values > 0) & (values < 1))
+            errors += nodes / solver.methods.mean.size(self.model)
         return Expectation(values, errors), worst([status, solver._findings])
 
     def coarse(self) -> "ModelSolver | None":

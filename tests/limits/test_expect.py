@@ -66,8 +66,8 @@ def test_an_event_that_was_never_seen_has_an_error():
 
 def test_thresholds_between_the_nodes_of_a_grid():
     lim = jg.limit(jg.Conv(identity), jg.RandomGraphModel(jg.GaussianKernel(), jg.Uniform(3)), identity)
-    places = np.array([0.005, 0.46, 0.53])
+    places = np.append(np.random.default_rng(0).random(100), [0.005, 0.46, 0.53])
     sharp = lim.expect(lambda x, z: x[0] < places)
     assert (abs(sharp.value - places) <= 3 * sharp.error).all() and (sharp.error < 0.005).all()
-    steep = lim.expect(lambda x, z: jnp.tanh(500 * (places[1:] - x[0])))
-    assert (abs(steep.value - (2 * places[1:] - 1)) <= 3 * steep.error).all()
+    steep = lim.expect(lambda x, z: jnp.tanh(500 * (places[-2:] - x[0])))
+    assert (abs(steep.value - (2 * places[-2:] - 1)) <= 3 * steep.error).all()
