@@ -8,6 +8,7 @@ from scipy.optimize import brentq, minimize
 from support import gaussian_model, identity, user_kernel
 
 import jgnnlimit as jg
+from jgnnlimit._limits.suprema.cutting_planes import around, mixture
 
 pytestmark = pytest.mark.usefixtures("float32", "quick_compilation")
 SQUARE = [[0, 0], [1, 0], [1, 1], [0, 1]], [[0, 1, 2], [0, 2, 3]]
@@ -57,6 +58,17 @@ def test_the_pieces_that_meet_share_the_gradient(case):
     expected = exact_gradient(slopes, offsets, x, weight, radius or 9)
     assert min(expected) > 0.05
     np.testing.assert_allclose(jax.jit(jax.grad(value))(offsets), expected, atol=0.02)
+
+
+def test_the_pieces_stay_apart_if_a_climb_sees_the_kink_slightly_elsewhere():
+    """So it does above another maximum, for which it takes a quicker search."""
+
+    def tent(b, y, in_climb):
+        return jnp.minimum(b[0] + y[:, 0], b[1] - 3 * y[:, 0] + 1e-3 * in_climb)
+
+    corners = around(jnp.array([[-0.02, 0.0]]), 0.1)
+    gradient = jax.jit(jax.grad(lambda b: mixture(tent, b, corners, is_rough=True)[1][0]))(np.ones(2))
+    np.testing.assert_allclose(gradient, [3 / 4, 1 / 4], atol=1e-3)
 
 
 @pytest.mark.slow

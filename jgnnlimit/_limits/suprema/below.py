@@ -42,6 +42,10 @@ class Below(struct.PyTreeNode):
     def model(self) -> RandomGraphModel:
         return self.solution.model
 
+    @property
+    def has_maxima(self) -> bool:
+        return any(isinstance(table, MaxTable) for table in self.solution.tables.values())
+
     def sent_at(self, points: Points, *, nesting: int, in_climb: bool = False, follows_kinks: bool = False) -> Array:
         solution = nested(self.solution, [self.sent], nesting, in_climb, follows_kinks)
         if in_climb:  # It needs derivatives only in the points, which no `stop_gradient` of the user's may halt.

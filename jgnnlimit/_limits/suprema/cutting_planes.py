@@ -41,22 +41,27 @@ def within(corners: Array, is_inside: Callable[[Array], Array]) -> Array:
     return jnp.where(inside | ~inside[:, :1], corners, lax.fori_loop(0, 8, halve, (centre, fixed))[0])
 
 
-def mixture(objective: Callable[[PyTree, Array, bool], Array], inputs: PyTree, corners: Array) -> tuple[Array, Array]:
+def mixture(
+    objective: Callable[[PyTree, Array, bool], Array], inputs: PyTree, corners: Array, *, is_rough: bool
+) -> tuple[Array, Array]:
     """The value at each peak, and the mixture of the pieces that meet there, which has the supremum's derivative.
 
     `objective(inputs, points, in_climb)` maps (rows, dim) points to a value for each row. In a climb, only its slope in
     the points is needed. `corners` has the shape (rows, corners, dim), and its first corner is the peak.
+
+    If the objective `is_rough` in a climb, it has its kinks slightly elsewhere. The model peaks right on them, so each
+    trial then steps aside, or it might be found on one piece and differentiated on another.
     """
     fixed_inputs, fixed_corners = lax.stop_gradient((inputs, corners))
     with jax.default_matmul_precision("highest"):
-        found = _pieces(lambda points: objective(fixed_inputs, points, True), fixed_corners)
+        found = _pieces(lambda points: objective(fixed_inputs, points, True), fixed_corners, 0.05 * is_rough)
         at_peak, weights, multipliers = lax.stop_gradient(found)
         points = corners[:, 0] + jnp.einsum("rpc,rcd->prd", weights, corners - corners[:, :1])
     values = lax.map(jax.checkpoint(lambda points: objective(inputs, points, False)), points)
     return at_peak, jnp.where(multipliers > 0, multipliers * values.T, 0).sum(1)
 
 
-def _pieces(objective: Callable[[Array], Array], corners: Array) -> tuple[Array, Array, Array]:
+def _pieces(objective: Callable[[Array], Array], corners: Array, blur: float) -> tuple[Array, Array, Array]:
     """The peak's value; a point of each of the dim + 1 heaviest pieces, in the corners' offsets; its multiplier."""
     rows, count, dim = corners.shape
     rounds, offsets = 3 * (dim + 1), corners - corners[:, :1]
@@ -79,6 +84,7 @@ def _pieces(objective: Callable[[Array], Array], corners: Array) -> tuple[Array,
         )
         # A plane that passes below the peak comes from a convex part, and counts as if it passed as far above.
         multipliers, trial = jax.vmap(_solve_game)(jnp.abs(slacks) + size[..., None] * rises)
+        trial += blur * (jax.nn.one_hot(1 + index % (count - 1), count, dtype=trial.dtype) - trial)
         return peak_value, size, size * trial, trials, slacks, rises, multipliers
 
     zeros = jnp.zeros((rows, rounds, count), corners.dtype)

@@ -87,7 +87,8 @@ def _mixtures(best: Array, pool: Any, query: Query, below: Below) -> Array:
             weights, presence = jax.vmap(lambda x, y: pair((x, None), (y, None)))(targets, points.latents)
             return (points.masses > 0) & (weights * presence != 0)
 
-        found = mixture(objective, (query, below, x, own), within(corners.reshape(-1, *corners.shape[2:]), is_heard))
+        corners = within(corners.reshape(-1, *corners.shape[2:]), is_heard)
+        found = mixture(objective, (query, below, x, own), corners, is_rough=below.has_maxima)
         at_peak, mixed = (values.reshape(best.shape).astype(best.dtype) for values in found)
         # The maximum is not at the peak if there is no neighbour, or if a point outside a ball offers more.
         return jnp.where(at_peak >= best - 0.01 * jnp.abs(best) - 1e-6, mixed, best)

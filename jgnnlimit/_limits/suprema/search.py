@@ -359,4 +359,4 @@ def _highest_on_kinks(highest: Array, output: Below, variant: Variant, peaks: Ar
     if not kinks.has_kinks(output):
         return highest
     corners = within(jnp.clip(around(peaks, 0.01), 0, 1), lambda units: place(output.model, units).masses > 0)
-    return mixture(objective, output, corners)[1].astype(highest.dtype)
+    return mixture(objective, output, corners, is_rough=output.has_maxima)[1].astype(highest.dtype)
