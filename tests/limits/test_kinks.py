@@ -135,12 +135,16 @@ def test_a_max_readout_on_a_kink_that_a_mean_keeps():
 
 @pytest.mark.parametrize(
     ("model", "depth", "cause"),
-    [(jg.point_cloud(jg.Uniform(1), radius=0.2), 2, "balls"), (gaussian_model(1), 4, "so many max layers")],
+    [
+        (jg.point_cloud(jg.Uniform(1), radius=0.2), 2, "balls"),
+        (gaussian_model(1), 4, "so many max layers"),
+        pytest.param(gaussian_model(13), 2, "dimensions", marks=pytest.mark.slow),
+    ],
 )
 def test_a_kink_that_is_out_of_reach_is_refused(model, depth, cause):
     def value(b):
         net = jg.MPGNN([jg.MaxConv(lambda z: jnp.sin(b * jnp.arange(32) + z[0])) for _ in range(depth)])
-        return jg.limit(net, model, identity, resolution=-3)(np.array([0.5]))[0]
+        return jg.limit(net, model, identity, resolution=-3)(np.full(model.distribution.dim, 0.5))[0]
 
     with pytest.raises(ValueError, match=f"may lie on a kink.*{cause}"):
         jax.eval_shape(jax.grad(value), 1.0)

@@ -15,11 +15,13 @@ from jgnnlimit._graphs.kernels import kernel_code
 from jgnnlimit._limits.solution import Query
 from jgnnlimit._limits.suprema.below import Below, is_max, messages_at
 from jgnnlimit._limits.suprema.cutting_planes import mixture, within
+from jgnnlimit._limits.suprema.support import search_dim
 from jgnnlimit._pytree import PyTree
 from jgnnlimit._reductions.offers import is_ball, offers
 from jgnnlimit._reductions.tiles import map_tiles
 
 _MOST_PIECES = 1 << 15  # For one target, in the lowest layer.
+_MOST_DIMENSIONS = 12  # The work for one peak grows like their fourth power.
 _PEAKS_AT_ONCE = 1 << 14
 
 
@@ -47,8 +49,11 @@ def has_kinks(below: Below, *further: Code | None) -> bool:
     # Each max layer evaluates the one below it at dim + 1 points for each of its channels.
     lower = [step for step in program.steps if is_max(step) and step.output <= below.sent]
     widths = {step.layer: step.operation.width for step in lower if not step.operation.is_pooling}
-    if math.prod((model.distribution.dim + 1) * width for width in widths.values()) > _MOST_PIECES:
+    dim = search_dim(model) or model.distribution.dim
+    if math.prod((dim + 1) * width for width in widths.values()) > _MOST_PIECES:
         raise unknown_derivative("above so many max layers of this width")
+    if dim > _MOST_DIMENSIONS:
+        raise unknown_derivative(f"in over {_MOST_DIMENSIONS} dimensions of latents and noise")
     return True
 
 
