@@ -149,7 +149,9 @@ def on_rows(function: Callable[..., Any], rows: Array, name: str, *more: Array) 
         with jax.default_matmul_precision("highest"):
             out = floating(jax.vmap(lambda *row: jnp.asarray(function(*row)))(rows, *more))
     except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
-        raise ValueError(f"{name} is traced by JAX: use jax.numpy for NumPy, and jnp.where for `if`") from error
+        raise ValueError(
+            f"{name} is traced by JAX: use jax.numpy for NumPy, also for tables, and jnp.where for `if`"
+        ) from error
     except (TypeError, ValueError, IndexError) as error:
         noise = f" and noise of width {more[0].shape[1]}" if more else ""
         raise ValueError(f"{name} cannot take a vector of width {rows.shape[1]}{noise}: {error}") from error

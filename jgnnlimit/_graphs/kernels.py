@@ -148,7 +148,9 @@ def as_kernel(kernel: Kernel, points: Callable[[], ArrayLike]) -> Kernel:
     try:
         values = gram(traced_kernel(kernel, checked.shape[1], checked.dtype), checked, checked)
     except (jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError) as error:
-        raise ValueError("kernel is traced by JAX: use jax.numpy for NumPy, and jnp.where for `if`") from error
+        raise ValueError(
+            "kernel is traced by JAX: use jax.numpy for NumPy, also for tables, and jnp.where for `if`"
+        ) from error
     if values.ndim != 2:
         raise ValueError(f"kernel must return a scalar for two points, got shape {values.shape[2:]}")
     _checks.weights(values, "the kernel's values")

@@ -17,8 +17,8 @@ class GraphFilter(Layer):
 
     $$z \leftarrow \sum_{k < K} S^k z \, H_k$$
 
-    $S$ is the view "all_pairs" of `View`, so n counts the nodes that may be neighbours. Under both edge models its
-    limit is $(T f)(x) = \int W(x, y) f(y) \, dP(y)$.
+    $S$ is the view "all_pairs" of `View`, so n counts the nodes that may be neighbours, and α is 1 on a graph from
+    `as_graph`. Under both edge models its limit is $(T f)(x) = \int W(x, y) f(y) \, dP(y)$.
 
     Args:
         taps: The matrices $H_k$, of shape (K, in, out).

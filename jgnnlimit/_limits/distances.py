@@ -17,7 +17,7 @@ from jgnnlimit._numerics import largest_difference
 
 def noise_of(lim: Setup, graph: Graph) -> Array | None:
     if lim.model.noise is not None and graph.noise is None:
-        raise ValueError("the model has noise, so graph must carry its own, as model.sample and noise= give")
+        raise ValueError("the model has noise, so graph must carry its own; add it by graph.replace(noise=...)")
     return None if lim.model.noise is None else graph.noise
 
 

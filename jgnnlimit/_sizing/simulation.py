@@ -5,7 +5,6 @@ it lies above. Near the answer it takes many graphs to decide, so the search is 
 that passes is close to one that fails. The answer is always a size that passed.
 """
 
-import contextlib
 import math
 from collections.abc import Callable
 
@@ -23,15 +22,16 @@ _SHARP = 1.5
 
 def simulated_size(trials: Trials, sizes: range, start: float = FIRST_SIZE) -> Size:
     verdicts: dict[int, bool] = {}
-    with contextlib.suppress(OutOfTime):
+    try:
         _search(trials, verdicts, sizes, _clip(sizes, start))
+        obstacle = f"none up to {trials.lim.model.size_symbol} = {sizes[-1]} passed. Raise largest"
+    except OutOfTime:
+        obstacle = "the time ran out before one passed. Raise seconds"
     low, high = _bracket(verdicts, sizes)
     if high is None:
-        symbol = trials.lim.model.size_symbol
-        found = f"; {symbol} = {low - 1} is too small" if low > sizes[0] else ""
+        found = f"; {trials.lim.model.size_symbol} = {low - 1} is too small" if low > sizes[0] else ""
         raise ValueError(
-            f"no size up to {symbol} = {sizes[-1]} was shown to suffice in the time given{found}. Raise seconds or "
-            "largest, or see with convergence_study whether the error falls, and how fast"
+            f"no size was shown to suffice, as {obstacle}, or see with convergence_study how the error falls{found}"
         )
     return Size(high, basis="measured", interval=(low, high))
 

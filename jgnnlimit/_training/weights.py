@@ -27,7 +27,14 @@ def _outermost(tree: PyTree, kind: Any) -> list[Any]:
 
 
 def check_visible(net: PyTree) -> None:
-    """Refuse a network with a function that closes over a flax module, whose weights a pytree cannot see."""
+    """Refuse weights that a pytree cannot see: those in another library's object, or in a function's closure."""
+    for leaf in jax.tree.leaves(net):
+        holds_arrays = any(isinstance(part, jax.Array | np.ndarray) for part in getattr(leaf, "__dict__", {}).values())
+        if not is_numeric(leaf) and (holds_arrays or hasattr(leaf, "state_dict") or hasattr(type(leaf), "__array__")):
+            raise TypeError(
+                f"the arrays of a {type(leaf).__name__} would be left out, as it is no pytree; convert a PyTorch "
+                "module with from_pyg, and an array with jnp.asarray"
+            )
     holders = [module for root in _outermost([net], nnx.Module) for _, module in nnx.iter_modules(root)]
     for name, value in [*(item for module in holders for item in vars(module).items()), ("a leaf", net)]:
         parts = jax.tree.leaves(value, is_leaf=lambda node: isinstance(node, Function | nnx.Module))
@@ -131,6 +138,7 @@ def save_weights(net: PyTree, path: str | os.PathLike[str]) -> None:
 
     Raises:
         ValueError: If a function closes over a flax module, whose weights would be missing from the file.
+        TypeError: For a PyTorch module or tensor, or another object that holds arrays and is no pytree.
 
     Examples:
         >>> import tempfile

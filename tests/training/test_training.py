@@ -4,6 +4,7 @@ import errno
 import fcntl
 import subprocess
 import sys
+import types
 
 import flax.linen
 import jax
@@ -384,3 +385,18 @@ def test_training_has_derivatives_in_the_loss_the_start_and_the_rate():
     assert jax.grad(trained)(0.5, jnp.zeros(()), 0.1) == pytest.approx(1 - 0.8**5)
     slopes = jax.jit(jax.grad(trained, (1, 2)))(0.5, 0.0, 0.1)
     np.testing.assert_allclose(slopes, [0.8**5, 0.5 * 10 * 0.8**4])
+
+
+@pytest.mark.parametrize("kind", ["object", "table", "module", "state_dict"])
+def test_arrays_that_a_pytree_cannot_see_are_refused(tmp_path, kind):
+    if kind == "object":
+        held = types.SimpleNamespace(weight=np.ones(2))
+    elif kind == "table":
+        held = {"weight": pytest.importorskip("pandas").Series([1.0])}
+    else:
+        module = pytest.importorskip("torch").nn.Linear(2, 2)
+        held = module if kind == "module" else module.state_dict()
+    jg.save_weights({}, tmp_path / "weights")
+    for use in jg.save_weights, jg.load_weights:
+        with pytest.raises(TypeError, match="no pytree.*from_pyg"):
+            use(held, tmp_path / "weights")
