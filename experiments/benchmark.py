@@ -164,10 +164,10 @@ def path(name, n=65536):
         return report
     gradient = compiled(jax.grad(lambda x, z: (run(x, z) ** 2).sum(), 1), x, z)
     larger = compiled(run, *nodes(10 * n, dim))
-    own, backward = warm(fast, gradient)
+    own, backward, tenfold = warm(fast, gradient, larger)
     memory = np.divide(*(each.func.memory_analysis().temp_size_in_bytes for each in (larger, fast)))
     report += f"; gradient {backward / own:.1f} × value"
-    return report + f"; 10 × the nodes: {seconds(larger) / own:.1f} × the time, {memory:.1f} × the memory"
+    return report + f"; 10 × the nodes: {tenfold / own:.1f} × the time, {memory:.1f} × the memory"
 
 
 def dense_jax(kind, x, m, is_stored=False):

@@ -22,7 +22,7 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn
-from jax.scipy.linalg import solve_triangular
+from jax.scipy.linalg import block_diag, solve_triangular
 from jax.tree_util import Partial
 
 from jgnnlimit._jaxpr import evaluate, interpret
@@ -146,8 +146,9 @@ def _checked(
         is_missed = (is_right & ~(in_group <= expected)).any()
         is_right &= in_group <= tolerance * _GROUP
         if slopes is not None:
+            # A kink makes the slopes jump, so one group's error is noisy, and counts for less.
             rate = jnp.abs(slopes[0][-1] / mean[-1]).mean(where=is_right)
-            error = jnp.maximum(divide(jnp.abs(slopes[1]), totals).max(0), jnp.abs(slopes[2]) / _GROUP)
+            error = jnp.maximum(divide(jnp.abs(slopes[1]), totals).max(0), jnp.abs(slopes[2]) / _GROUP / 4)
             is_right &= error <= tolerance**0.5 * rate * typical
         # Where the checks often fail, they also pass by chance.
         return (mean[:width] - own).T, is_right & is_found & ~is_missed & (is_right.mean() > 0.75)
@@ -190,7 +191,9 @@ def _find(
         lambda *both: jnp.stack(both, 1).reshape(-1, *both[0].shape[1:]), take(targets, rows), others
     )
     sources, rank = take(sources, columns), rank * is_found
-    factors = _factors(on_all_pairs(matrix.weight, targets, sources), rank)
+    cross = on_all_pairs(matrix.weight, targets, sources)
+    is_low = largest_in_batch(rank) <= most // 4
+    factors = lax.cond(is_low, lambda: _factors(cross, rank, most // 4), lambda: _factors(cross, rank, most))
     return is_found, _Skeleton(targets, sources, rank, factors, jnp.abs(residual).max())
 
 
@@ -233,9 +236,9 @@ def _sample(attributes: list[Array], size: int, which: Array) -> Array:
     return jnp.where(found < 0, which * size + jnp.arange(size), found) % count
 
 
-def _factors(columns: Array, rank: Array) -> tuple[Array, Array]:
-    """Q and R of the first `rank` columns, by Gram-Schmidt. LAPACK's QR would take all, and stalls on busy cores."""
-    is_used = jnp.arange(len(columns)) < rank
+def _factors(cross: Array, rank: Array, room: int) -> tuple[Array, Array]:
+    """Q and R of the first `rank` ≤ `room` columns, by Gram-Schmidt. LAPACK's QR stalls when the cores are busy."""
+    columns, is_used, rest = cross[:room, : 2 * room], jnp.arange(room) < rank, len(cross) - room
     scales = divide(is_used.repeat(2), columns.max(0, where=is_used[:, None], initial=0))
 
     def step(k: Array, factors: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -248,8 +251,8 @@ def _factors(columns: Array, rank: Array) -> tuple[Array, Array]:
         norm = jnp.linalg.norm(column)
         return q.at[k].set(column / norm), r.at[k].set(shares.at[k].set(norm))
 
-    q, r = lax.fori_loop(0, rank, step, (jnp.zeros_like(columns), jnp.eye(len(columns), dtype=columns.dtype)))
-    return q * scales, r.T
+    q, r = lax.fori_loop(0, rank, step, (jnp.zeros_like(columns), jnp.eye(room, dtype=cross.dtype)))
+    return jnp.pad(q * scales, ((0, rest), (0, 2 * rest))), block_diag(r.T, jnp.eye(rest, dtype=r.dtype))
 
 
 def _product(matrix: Matrix, skeleton: _Skeleton, terms: Array) -> tuple[Array, Array]:
