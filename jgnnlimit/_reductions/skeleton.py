@@ -89,13 +89,8 @@ def _sums(settings: Settings, matrix: Matrix, terms: Array) -> tuple[Array, Arra
 
 @functools.partial(_sums.defjvp, symbolic_zeros=True)
 def _sums_jvp(settings: Settings, inputs: tuple[Matrix, Array], tangents: Any) -> tuple[Any, Any]:
-    def arbitrary(tangent: Any) -> Any:
-        if isinstance(tangent, SymbolicZero):
-            return tangent
-        return 1 + jnp.cos(jnp.arange(tangent.size, dtype=tangent.dtype)).reshape(tangent.shape)
-
     is_fixed = all(isinstance(tangent, SymbolicZero) for tangent in jax.tree.leaves(tangents[0]))
-    direction = None if is_fixed else jax.tree.map(arbitrary, tangents[0])
+    direction = None if is_fixed else _direction(lax.stop_gradient(inputs[0]), tangents[0])
     values, doubted, skeleton = _checked(settings, *lax.stop_gradient(inputs), direction)
     doubted |= _is_differentiated(inputs)
 
@@ -108,6 +103,30 @@ def _sums_jvp(settings: Settings, inputs: tuple[Matrix, Array], tangents: Any) -
 
     _, slopes = _jvp(lambda both: _only_if(~doubted.all(), trusted, *both), inputs, tangents)
     return (values, doubted), (slopes, np.zeros(doubted.shape, jax.dtypes.float0))
+
+
+def _direction(matrix: Matrix, tangents: Matrix) -> Matrix:
+    """A direction in which all inputs with a tangent move the weights alike, so that their units hide none."""
+
+    def for_moving(function: Callable[..., Any], tree: Matrix, otherwise: Callable[..., Any]) -> Any:
+        return jax.tree.map(lambda t, a: otherwise(a) if isinstance(t, SymbolicZero) else function(a), tangents, tree)
+
+    def weight(pair: Matrix) -> Array:
+        pair = for_moving(jnp.asarray, pair, otherwise=lax.stop_gradient)
+        return pair.weight(pair.targets, pair.sources)
+
+    def rates(k: Array) -> Any:
+        pair = matrix._replace(targets=take(matrix.targets, k), sources=take(matrix.sources, k + 1))
+        value, slopes = jax.value_and_grad(weight, allow_int=True)(pair)
+        return for_moving(lambda slope: jnp.abs(divide(slope, value)), slopes, otherwise=lambda _: 0.0)
+
+    def scaled(tangent: Any, rates: Array) -> Any:
+        if isinstance(tangent, SymbolicZero):
+            return tangent
+        arbitrary = 1.5 + jnp.cos(jnp.arange(tangent.size)).reshape(tangent.shape)
+        return (arbitrary / jnp.where(rates.any(0), rates.mean(0), 1)).astype(tangent.dtype)
+
+    return jax.tree.map(scaled, tangents, jax.vmap(rates)(jnp.arange(_GROUP)))  # type: ignore[no-any-return]
 
 
 def _checked(
@@ -138,10 +157,12 @@ def _checked(
         spread = jnp.linalg.norm(difference[2 * width : -1] / typical, axis=0) / (_PROBES * count) ** 0.5
         # The spread bounds the error by Cauchy-Schwarz. Errors of both signs cancel, and leave under an eighth of that.
         error = jnp.maximum(4 * bias, spread * count**0.5 * jnp.linalg.norm(shares, axis=0)[:, None] / 8)
+        # A few heavy messages may meet just the worst entries, whose errors the sample and the row's group show.
+        in_group, heavy = jnp.abs(in_group) / typical, shares.sum(0, where=shares > 8 / count)[:, None]
+        error = jnp.maximum(error, heavy * jnp.maximum(in_group, skeletons.residual.max()))
         error = error * typical * totals[:width] + 8 * floats.eps * jnp.abs(own)
         is_right = (error <= tolerance * (mean[width : 2 * width] - jnp.abs(own))).all(0)
         is_right &= jnp.isfinite(mean).all(0) & (typical > floats.tiny / floats.eps**2)
-        in_group = jnp.abs(in_group) / typical
         expected = 30 * (skeletons.residual.max() + _GROUP**0.5 * spread) + 4 * _GROUP * bias
         is_missed = (is_right & ~(in_group <= expected)).any()
         is_right &= in_group <= tolerance * _GROUP

@@ -76,8 +76,13 @@ def test_every_row_is_right_under_awkward_kernels(repairs):
         return jg.Conv(identity)(jg.LatentGraph(Partial(mixture, p), x, quadratic=quadratic), z)
 
     rng = np.random.default_rng(0)
-    for _ in range(40):
-        p, x, z = trouble(rng, N)
+    cases = [trouble(rng, N) for _ in range(40)]
+    # A faint bump, which both skeletons smooth alike, meets messages that only a few nodes send.
+    x = np.float32(rng.random((N, 3)) * [1, 1, 0])
+    faint = dict.fromkeys(cases[0][0], 0) | {"rate": 1, "apart": 1, "bump": 1e-3, "radius": 0.02}
+    local = np.exp(-((x[:, :2] - 0.4) ** 2).sum(1, keepdims=True) / 0.02**2).repeat(2, 1)
+    cases.append((jax.tree.map(np.float32, faint), x, local))
+    for p, x, z in cases:
         exact, sizes = np.split(np.asarray(conv(p, x, np.hstack([z, np.abs(z)]), True)), 2, 1)
         assert (np.abs(conv(p, x, z, False) - exact) <= 1e-4 * sizes + 1e-30).all()
     assert sum(share < 0.05 for share in repairs) >= 10
@@ -110,14 +115,18 @@ def test_heads_with_large_logits_and_lone_nodes_under_vmap(repairs):
 def test_slopes_are_right_where_they_have_a_higher_rank(repairs):
     x, z = cloud()
 
+    def c(t, u, v, w):
+        return w * jnp.exp(1e4 * t[0] * u[0] * v[0] + t[1] * u[1:] @ v[1:])
+
     def loss(t, z, quadratic):
-        layer = jg.Attention(identity, Partial(lambda t, u, v, w: w * jnp.exp(t * u @ v), t))
+        layer = jg.Attention(identity, Partial(c, t))
         return (layer(jg.LatentGraph(lambda x, y: 1.0, x, quadratic=quadratic), z) * x[:, :1]).sum()
 
     fast, slow = (jax.jit(jax.grad(functools.partial(loss, quadratic=q), (0, 1))) for q in (False, True))
-    for t in 0.5, 0.0:  # At 0 the weights have rank 1.
-        for found, expected in zip(fast(t, z), slow(t, z), strict=True):
-            np.testing.assert_allclose(found, expected, atol=2e-4 * np.abs(expected).max())
+    for t in np.float32([[5e-5, 0.5], [5e-5, 0]]):  # At 0 the rank drops, beside a far more sensitive parameter.
+        (in_t, in_z), expected = fast(t, z), slow(t, z)
+        np.testing.assert_allclose(in_t, expected[0], rtol=2e-4)
+        np.testing.assert_allclose(in_z, expected[1], atol=2e-4 * np.abs(expected[1]).max())
     assert repairs[0] < 0.01
     assert repairs[-1] == 1
 
