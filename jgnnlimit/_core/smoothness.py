@@ -86,7 +86,9 @@ def order(code: Code, position: int, names: tuple[str, ...], varying: tuple[bool
 
     starts, ends = ([random_point(each.aval) for each in variables if _is_float(each)] for _ in range(2))
 
-    def at(t: np.ndarray, starts: list[np.ndarray] = starts) -> tuple[np.ndarray, np.ndarray]:
+    def at(
+        t: np.ndarray, starts: list[np.ndarray] = starts, ends: list[np.ndarray] = ends
+    ) -> tuple[np.ndarray, np.ndarray]:
         with jax.core.eval_context():
             derivatives, states = jax.device_get(_along_lines(code, t.astype("float32"), starts, ends))
         return derivatives, states[position]
@@ -107,10 +109,14 @@ def order(code: Code, position: int, names: tuple[str, ...], varying: tuple[bool
             (changes & (gaps[:, k] > _TOLERANCES[k] * scales[:, k:].sum(1) + 1e-30)).any() for k in range(gaps.shape[1])
         ]
         found = differs.index(True) if any(differs) else SMOOTH if len(differs) == len(_TOLERANCES) else KINK
-    # A distance has a cusp where the points meet, which no random line hits.
+    if names != ("sqrt",):
+        return found
+    # A distance has a cusp where the points meet, which no random line hits, and a guard may hide it from the root.
     flags = [flag for flag, variable in zip(varying, variables, strict=True) if _is_float(variable)]
-    meeting = [0 * start if flag else start for start, flag in zip(starts, flags, strict=True)]
-    has_cusp = names == ("sqrt",) and at(np.zeros(_LINES), meeting)[1].all()
+    mirrored = [-start if flag else start for start, flag in zip(starts, flags, strict=True)]
+    before, meeting, after = (at(np.full(_LINES, 0.5 + step), starts, mirrored) for step in (-1e-5, 0, 1e-5))
+    gaps, scales = abs(after[0] - before[0]), (abs(before[0]) + abs(after[0])).sum(1, keepdims=True)
+    has_cusp = meeting[1].all() or (gaps[:, 1:2] > _TOLERANCES[1] * scales + 1e-30).any()
     return min(found, KINK) if has_cusp else found
 
 

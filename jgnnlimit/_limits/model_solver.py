@@ -30,6 +30,7 @@ from jgnnlimit._limits.solver import Expectation, Readout, Solver, is_certain_ev
 from jgnnlimit._limits.status import derivatives, settling
 from jgnnlimit._limits.status.causes import Cause, Status, explain, in_layer, overall, worst
 from jgnnlimit._limits.status.check_sample import CheckSample
+from jgnnlimit._limits.suprema.grid import Grid
 from jgnnlimit._models.models import RandomGraphModel
 from jgnnlimit._numerics import namespace, on_host
 from jgnnlimit._reductions.balls import nearby_order
@@ -126,6 +127,8 @@ class ModelSolver(Solver):
     def coarse(self) -> "ModelSolver | None":
         if self.rule is not None or self.program.uses("apply") or self._work() < _CHEAP:
             return None
+        if isinstance(self.methods.max, Grid) and not self.program.uses("mean"):
+            return None  # A second grid takes longer to compile than the first to use.
         coarse = ModelSolver(self.program_for, self.model, None, self.resolution - 2)
         return coarse if coarse._work() < self._work() / 4 else None
 

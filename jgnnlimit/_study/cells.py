@@ -114,20 +114,22 @@ class _Recipe(struct.PyTreeNode):
     n: np.uint32
     sparsity: float | Array | None
     size: int = struct.field(pytree_node=False)
+    may_pad: bool = struct.field(pytree_node=False)
     key_impl: Any = struct.field(pytree_node=False)
 
 
 def _recipe(lim: Setup, key: Array, n: int) -> _Recipe:
     key_data, sparsity = np.asarray(jax.random.key_data(key)), lim.model.sparsity_at(n)
     model = lim.model_for(n).for_size(n)
-    return _Recipe(model, key_data, np.uint32(n), sparsity, bucket(lim, key, n), jax.random.key_impl(key))
+    may_pad = isinstance(model, NeighborSampling) or not lim.program.uses("apply")
+    return _Recipe(model, key_data, np.uint32(n), sparsity, bucket(lim, key, n), may_pad, jax.random.key_impl(key))
 
 
 @jax.jit
 def _draw(recipe: _Recipe, repeat: Array) -> Graph:
     key = key_of(jax.random.wrap_key_data(recipe.key_data, impl=recipe.key_impl), recipe.n, repeat)
     # This is `model.sample(key, n, pad_to=size)`, with the sparsity found beforehand, as its function may use NumPy.
-    return recipe.model.draw(key, recipe.size, jnp.int32(recipe.n), recipe.sparsity)
+    return recipe.model.draw(key, recipe.size, jnp.int32(recipe.n) if recipe.may_pad else None, recipe.sparsity)
 
 
 def _run_on(program: Program, graph: Graph) -> tuple[ArrayLike, ...]:

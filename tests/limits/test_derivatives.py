@@ -96,6 +96,26 @@ def test_a_second_derivative_that_moves_a_kink_raises_in_any_nesting(first, inne
             jax.eval_shape(second(inner(slope)), 0.3)
 
 
+@pytest.mark.parametrize(
+    ("kernel", "has_cusp"),
+    [
+        (jg.LaplaceKernel(), True),
+        (lambda x, y: jnp.exp(-jnp.sqrt(((x - y) ** 2).sum() + 1e-12)), True),
+        (lambda x, y: 1 / jnp.sqrt(1 + ((x - y) ** 2).sum()), False),
+    ],
+)
+def test_a_second_derivative_at_the_cusp_of_a_guarded_distance_raises(kernel, has_cusp):
+    def degree(x):
+        model = jg.RandomGraphModel(kernel, jg.Uniform(1))
+        return jg.limit(jg.Conv(jnp.ones_like), model, same, resolution=-3)(x[None])[0]
+
+    if has_cusp:
+        with pytest.raises(ValueError, match="kink in the kernel"):
+            jax.eval_shape(jax.hessian(degree), 0.3)
+    else:  # The degree is asinh(x) + asinh(1 - x).
+        assert jax.jit(jax.hessian(degree))(0.3) == pytest.approx(-0.3 / 1.09**1.5 - 0.7 / 1.49**1.5)
+
+
 def test_a_second_derivative_of_a_supremum_raises():
     with pytest.raises(ValueError, match=r"supremum in layers\[0\]"):
         jax.eval_shape(jax.hessian(supremum), 0.5)

@@ -17,7 +17,7 @@ from jgnnlimit._limits.suprema.below import Below, is_max, messages_at
 from jgnnlimit._limits.suprema.cutting_planes import mixture, within
 from jgnnlimit._limits.suprema.support import search_dim
 from jgnnlimit._pytree import PyTree
-from jgnnlimit._reductions.offers import is_ball, offers
+from jgnnlimit._reductions.offers import BuiltIn, is_ball, offers
 from jgnnlimit._reductions.tiles import map_tiles
 
 _MOST_PIECES = 1 << 15  # For one target, in the lowest layer.
@@ -66,8 +66,9 @@ def refused(highest: Array, output: Below) -> Array:
 def of_maxima(best: Array, pool: Any, query: Query, below: Below) -> Array:
     """A `Pool`'s maxima, as mixtures of the smooth pieces that meet at their maximisers."""
     model = below.model
-    is_weighted = query.connectivity.weights == "kernel" and not is_ball(model.kernel)
-    kernel = kernel_code(model.kernel, model.distribution.dim) if is_weighted else None
+    # The only kink of a built-in kernel is at y = x, which a pool tries by itself.
+    may_add_kinks = query.connectivity.weights == "kernel" and not offers(model.kernel, BuiltIn)
+    kernel = kernel_code(model.kernel, model.distribution.dim) if may_add_kinks else None
     return _mixtures(best, pool, query, below) if has_kinks(below, query.aggregation.message, kernel) else best
 
 
