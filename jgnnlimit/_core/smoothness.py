@@ -114,9 +114,9 @@ def order(code: Code, position: int, names: tuple[str, ...], varying: tuple[bool
     # A distance has a cusp where the points meet, which no random line hits, and a guard may hide it from the root.
     flags = [flag for flag, variable in zip(varying, variables, strict=True) if _is_float(variable)]
     mirrored = [-start if flag else start for start, flag in zip(starts, flags, strict=True)]
-    before, meeting, after = (at(np.full(_LINES, 0.5 + step), starts, mirrored) for step in (-1e-5, 0, 1e-5))
-    gaps, scales = abs(after[0] - before[0]), (abs(before[0]) + abs(after[0])).sum(1, keepdims=True)
-    has_cusp = meeting[1].all() or (gaps[:, 1:2] > _TOLERANCES[1] * scales + 1e-30).any()
+    (before, _), (_, is_zero), (after, _) = (at(np.full(_LINES, 0.5 + h), starts, mirrored) for h in (-1e-5, 0, 1e-5))
+    gaps, scales = abs(after - before), (abs(before) + abs(after)).sum(1, keepdims=True)
+    has_cusp = is_zero.all() or (gaps[:, 1:2] > _TOLERANCES[1] * scales + 1e-30).any()
     return min(found, KINK) if has_cusp else found
 
 
