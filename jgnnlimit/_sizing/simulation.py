@@ -24,7 +24,7 @@ def simulated_size(trials: Trials, sizes: range, start: float = FIRST_SIZE) -> S
     verdicts: dict[int, bool] = {}
     try:
         _search(trials, verdicts, sizes, _clip(sizes, start))
-        obstacle = f"none up to {trials.lim.model.size_symbol} = {sizes[-1]} passed. Raise largest"
+        obstacle = f"none up to {sizes[-1]} passed. Raise largest"
     except OutOfTime:
         obstacle = "the time ran out before one passed. Raise seconds"
     low, high = _bracket(verdicts, sizes)

@@ -131,7 +131,7 @@ def test_a_maximum_is_measured_without_an_option():
     n = theory.required_size(lim, scale / 200, seconds=600)
     assert 200 / 1.5 < n < 200 * 1.5 and n.basis == "measured" and n.interval[0] <= n <= n.interval[1]
     assert isinstance(n, int) and f"{n}" == str(int(n)) and copy.deepcopy(n).interval == n.interval
-    with pytest.raises(ValueError, match="none up to n = 256 passed.*256 is too small"):
+    with pytest.raises(ValueError, match="none up to 256 passed.*256 is too small"):
         theory.required_size(lim, scale / 2000, seconds=600, largest=256)
 
 
@@ -161,7 +161,7 @@ def test_a_prediction_that_graphs_contradict_is_not_returned(monkeypatch):
         return prediction._replace(errors=prediction.errors / 2)
 
     monkeypatch.setattr(predicted, "predict", halved)
-    with pytest.raises(ValueError, match="none up to n = 256 passed.*256 is too small"):
+    with pytest.raises(ValueError, match="none up to 256 passed.*256 is too small"):
         theory.required_size(lim, 0.001, largest=256, seconds=600)
 
 
