@@ -219,7 +219,7 @@ def test_a_simulation_keeps_to_its_seconds_within_a_size(monkeypatch):
 
     monkeypatch.setattr(cells, "run_chunk", slowly)
     monkeypatch.setattr(trials, "time", types.SimpleNamespace(perf_counter=lambda: now[0]))
-    with pytest.raises(ValueError, match="in the time given"):
+    with pytest.raises(ValueError, match="the time ran out"):
         theory.required_size(jg.limit(jg.MaxConv(identity), FLAT, identity, resolution=-3), 0.01, method="simulation")
     assert 50 < now[0] <= 70
 
