@@ -158,9 +158,10 @@ def _softplus(input: Array, beta: float = 1.0, threshold: float = 20.0) -> Array
 
 
 def _leaky_relu(input: Array, negative_slope: Any = 0.01) -> Array:
+    rectified = jax.nn.relu(input)  # It shows the limit that this is a kink, and no jump.
     with jax.named_scope(ZERO_GUARD):
-        is_positive = input > 0
-    return jnp.where(is_positive, jax.nn.relu(input), negative_slope * input)  # The relu shows the limit its kink.
+        is_positive = rectified > 0
+    return jnp.where(is_positive, rectified, negative_slope * input)
 
 
 def _as_index(index: tuple[Any, ...]) -> tuple[Any, ...]:

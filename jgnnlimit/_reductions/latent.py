@@ -15,9 +15,9 @@ from jax.sharding import Mesh
 
 from jgnnlimit._numerics import divide, unless_differentiated, with_derivative_of
 from jgnnlimit._pytree import PyTree
-from jgnnlimit._reductions import balls, envelope, gpu, low_rank, skeleton
+from jgnnlimit._reductions import balls, envelope, gpu, low_rank, skeleton, weight_code
 from jgnnlimit._reductions.edges import Edges, PairFunction, normalized
-from jgnnlimit._reductions.offers import BuiltIn, Gaussian, Kernel, Local, Positive, is_ball, offers
+from jgnnlimit._reductions.offers import BuiltIn, Gaussian, Kernel, Local, Positive, offers
 from jgnnlimit._reductions.repair import repair
 from jgnnlimit._reductions.sparse import segment_sums, segment_winners
 from jgnnlimit._reductions.tiles import length, split, take
@@ -128,26 +128,29 @@ class KernelEdges(Edges):
 
     def _general_sums(self, messages: Array, squares: bool) -> Array:
         """The sums under any kernel: by a skeleton if the graph is large, and else by tiles."""
-        if not (rank := self._largest_rank(cost=1)):
-            return self._weighted_sums(self.targets, messages, squares)
 
         def weight(target: PyTree, source: PyTree) -> Array:
             return jnp.multiply(*self.with_fields(skip_self=False).pair(target, source))
 
+        if not (rank := self._largest_rank(weight, self.targets, self.sources, cost=1)):
+            return self._weighted_sums(self.targets, messages, squares)
         found = self._by_skeleton(weight, self.targets, self.sources, messages, rank, squares)
         return self._repaired(*found, lambda rows: self._weighted_sums(take(self.targets, rows), messages, squares))
 
     def _attend(self, function: PairFunction, own: PyTree, others: Array, messages: Array, squares: bool) -> Array:
-        if not (rank := self._largest_rank(cost=2)):
-            return super()._attend(function, own, others, messages, squares)
+        def scores(target: PyTree, source: PyTree) -> tuple[PyTree, Array]:
+            weight, presence = self.with_fields(skip_self=False).pair(target[0], source[0])
+            return function(target[1], source[1], weight), presence.astype(weight.dtype)
+
         targets, sources = (self.targets, own), (self.sources, others)
+        if not (rank := self._largest_rank(scores, targets, sources, cost=2)):
+            return super()._attend(function, own, others, messages, squares)
 
         def one_head(head: Array) -> tuple[Array, Array]:
             def c_and_logit(target: PyTree, source: PyTree) -> tuple[Array, Array]:
-                weight, presence = self.with_fields(skip_self=False).pair(target[0], source[0])
-                scores = function(target[1], source[1], jnp.where(presence, weight, 1))
-                c, logit = (None if a is None else lax.select_n(head % len(a), *jnp.unstack(a)) for a in scores)
-                return presence * (1 if c is None else c), jnp.zeros_like(weight) if logit is None else logit
+                by_head, presence = scores(target, source)
+                c, logit = (None if a is None else lax.select_n(head % len(a), *jnp.unstack(a)) for a in by_head)
+                return presence * (1 if c is None else c), jnp.zeros_like(presence) if logit is None else logit
 
             def weight(target: PyTree, source: PyTree) -> Array:
                 c, logit = c_and_logit(target, source)
@@ -166,9 +169,9 @@ class KernelEdges(Edges):
         means, doubted = lax.map(one_head, jnp.arange(messages.shape[1]))
         return self._repaired(jnp.hstack(means), doubted.any(0), exact).reshape(-1, *messages.shape[1:])
 
-    def _largest_rank(self, cost: int) -> int:
-        is_ruled_out = self.side is None or is_ball(self.kernel)
-        return 0 if is_ruled_out else skeleton.largest_rank(length(self.targets), len(self.masses), cost)
+    def _largest_rank(self, weight: Callable[..., PyTree], targets: PyTree, sources: PyTree, cost: int) -> int:
+        rank = 0 if self.side is None else skeleton.largest_rank(length(targets), length(sources), cost)
+        return 0 if rank and weight_code.may_jump(weight, targets, sources) else rank
 
     def _by_skeleton(
         self, weight: Callable[..., Array], targets: PyTree, sources: PyTree, messages: Array, rank: int, squares: bool
@@ -343,7 +346,8 @@ class ExpectedEdges(KernelEdges):
 
 def _probability(weight: Array) -> Array:
     """W within [0, 1], which a kernel may leave where no check has looked. `clip` would halve the slope at 0 and 1."""
-    return jnp.where(weight > 1, 1, jnp.where(weight < 0, 0, weight))
+    excess = weight - 1
+    return jnp.where(weight < 0, 0, weight) - jnp.where(excess > 0, excess, 0)
 
 
 def _coin(first: Array, second: Array) -> Array:

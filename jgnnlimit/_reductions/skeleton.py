@@ -7,6 +7,7 @@ finds I, J and the rank. A sample can miss things, so each row is checked, and t
 1. There are two skeletons, from different samples. Their difference at a row shows the size of its error.
 2. The nodes are shuffled into groups, and each row is summed exactly over its own group. An error there that the first
    check did not show is a feature that both samples missed. Other rows may have it unseen, so all are then in doubt.
+3. A spike on very few pairs would pass both. `weight_code` tells from the weight's code whether it can have one.
 
 The derivative of A may have a higher rank than A, as that of exp(t x·y) has at t = 0. So under differentiation the
 slopes are checked too. Under a second derivative all rows are in doubt.
@@ -21,13 +22,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import JaxprEqn
 from jax.scipy.linalg import block_diag, solve_triangular
 from jax.tree_util import Partial
 
-from jgnnlimit._jaxpr import evaluate, interpret
 from jgnnlimit._numerics import divide, unless_differentiated, with_derivative_of
 from jgnnlimit._pytree import PyTree
+from jgnnlimit._reductions import weight_code
 from jgnnlimit._reductions.repair import largest_in_batch
 from jgnnlimit._reductions.tiles import length, split, take, tile_sizes, unless_skipped
 from jgnnlimit._reductions.unroll import on_all_pairs
@@ -138,7 +138,8 @@ def _checked(
     channels = jnp.hstack([terms, jnp.abs(terms), signs.astype(terms.dtype), jnp.ones_like(terms[:, :1])])
     totals = jnp.abs(channels).sum(0)[:, None]
     shares = divide(jnp.abs(terms), totals[:width].T)
-    attributes = [jnp.arange(length(matrix.targets)), *_attributes(matrix, 0)], [shares.sum(1), *_attributes(matrix, 1)]
+    of_targets, of_sources = (weight_code.attributes(*matrix[:3], side) for side in range(2))
+    attributes = [jnp.arange(length(matrix.targets)), *of_targets], [shares.sum(1), *of_sources]
     find = functools.partial(_find, matrix, attributes, settings)
     is_found, skeletons = lax.scan(find, matrix.is_worth_trying, jnp.arange(2))
 
@@ -185,6 +186,7 @@ def _find(
     most, tolerance, size = settings.most, settings.tolerance, max(2 * settings.most, 512)
     targets = take(matrix.targets, _sample(attributes[0], size, which))
     sources = take(matrix.sources, _sample(attributes[1], size, which))
+    has_hope &= ~weight_code.is_steep(matrix.weight, *take((targets, sources), np.s_[: size // 4]))
     block = on_all_pairs(matrix.weight, targets, sources)
     mixing = np.random.default_rng(0).normal(size=(size, _STEP)).astype(block.dtype)
 
@@ -216,29 +218,6 @@ def _find(
     is_low = largest_in_batch(rank) <= most // 4
     factors = lax.cond(is_low, lambda: _factors(cross, rank, most // 4), lambda: _factors(cross, rank, most))
     return is_found, _Skeleton(targets, sources, rank, factors, jnp.abs(residual).max())
-
-
-def _attributes(matrix: Matrix, side: int) -> list[Array]:
-    """The last values that the weight computes from a target alone (side 0), or from a source alone (side 1).
-
-    Nodes that agree in these have the same weights. So a group that the weight sets apart, however small, shows here.
-    """
-    nodes, first = (matrix.targets, matrix.sources), take((matrix.targets, matrix.sources), 0)
-    closed = jax.make_jaxpr(matrix.weight)(*first)
-
-    def of_pair(*pair: PyTree) -> list[Array]:
-        found = {}
-
-        def apply(equation: JaxprEqn, inputs: list[Any]) -> list[Any]:
-            inputs = [each if isinstance(each, tuple) else (each, set()) for each in inputs]  # The sides that it reads.
-            sides = set().union(*(read for _, read in inputs))
-            found.update({id(value): value for value, read in inputs if read == {side} != sides})
-            return [(result, sides) for result in evaluate(equation, [value for value, _ in inputs])]
-
-        interpret(closed, [(leaf, {k}) for k in range(2) for leaf in jax.tree.leaves(pair[k])], apply)
-        return sorted((a for a in found.values() if not jnp.issubdtype(a.dtype, jax.dtypes.prng_key)), key=jnp.size)
-
-    return jax.vmap(lambda node: of_pair(*first[:side], node, *first[side + 1 :]))(nodes[side])  # type: ignore[no-any-return]
 
 
 def _sample(attributes: list[Array], size: int, which: Array) -> Array:

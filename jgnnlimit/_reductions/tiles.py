@@ -89,5 +89,5 @@ def unless_skipped(skip: Array, function: Callable[..., PyTree], *arguments: PyT
     return lax.cond(skip, lambda *_: zeros, traced_once, *arguments)
 
 
-def take(nodes: PyTree, index: ArrayLike | tuple[ArrayLike, ...]) -> PyTree:
+def take(nodes: PyTree, index: ArrayLike | slice | tuple[ArrayLike, ...]) -> PyTree:
     return jax.tree.map(lambda array: array[index], nodes)

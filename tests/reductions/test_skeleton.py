@@ -10,7 +10,7 @@ from jax.tree_util import Partial
 from support import identity, uneven
 
 import jgnnlimit as jg
-from jgnnlimit._reductions import latent, skeleton
+from jgnnlimit._reductions import latent, skeleton, weight_code
 
 N = 3000
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("at_any_size")]
@@ -42,11 +42,12 @@ def mixture(p, x, y):
     squared = (x[0] - y[0]) ** 2 + (x[1] - y[1]) ** 2
     kink = jnp.maximum(p["kink"] * (x[0] - y[1]), 0)
     background = jnp.exp(kink - squared * p["rate"]) + p["tail"] / (1 + squared * p["rate"])
-    rough = p["ball"] * (squared < p["radius"] ** 2) + p["bump"] * jnp.exp(-squared / p["radius"] ** 2)
+    rough = p["ball"] * jax.nn.sigmoid(1000 * (p["radius"] ** 2 - squared))
+    rough += p["bump"] * jnp.exp(-squared / p["radius"] ** 2)
     steps = p["steps"] * ((x[0] > 0.3) == (y[1] > 0.6))
-    groups = p["between"] * (x[2] * y[2] == 2) + p["within"] * (x[2] * y[2] == 1)
+    groups = (p["between"] * (x[2] == 2) + p["within"] * (x[2] == 1)) * (y[2] == 1)
     groups += p["hidden"] * (abs(x[0] - 0.4) < 0.001) * (abs(y[0] - 0.7) < 0.001)
-    return background * jnp.where(x[2] + y[2] > 0, p["apart"], 1) + rough + steps + groups
+    return background * jnp.where((x[2] > 0) | (y[2] > 0), p["apart"], 1) + rough + steps + groups
 
 
 def trouble(rng, n):
@@ -92,6 +93,58 @@ def test_every_row_is_right_under_awkward_kernels(repairs):
 def cloud(dtype="float32"):
     x = np.random.default_rng(1).random((N, 2), dtype)
     return x, np.sin(x @ np.array([[2, -1, 1, 0.5], [1, 2, -2, 1]], dtype))
+
+
+SPIKES = {
+    "ball": lambda u: 1.0 * (u < 1e-8),
+    "choice": lambda u: jnp.where(u - 1e-8 < 0, 1, u),
+    "threshold": lambda u: jnp.where(jnp.exp(-u * 100) > 1 - 1e-6, jnp.exp(-u * 100), 0),
+    "Gaussian": lambda u: jnp.exp(-u / 1e-8),
+    "power": lambda u: 0.5 ** (u / 1e-8),
+    "cone": lambda u: jax.nn.relu(1e-8 - u) * 1e8,
+    "pole": lambda u: 1 / (1 + (u * 1e8) ** 4),
+    "window": lambda u: jnp.tanh(1e8 * (u + 1e-8)) - jnp.tanh(1e8 * (u - 1e-8)),
+    "product": lambda u: jax.nn.sigmoid(9 - 1e9 * u) * jax.nn.sigmoid(9 - 2e9 * u),
+}
+
+
+@pytest.mark.usefixtures("float32")
+def test_a_spike_on_one_pair_is_in_the_sum():
+    def kernel(x, y):
+        return 1e-3 * jnp.exp(-jnp.sum((x - y) ** 2)) + SPIKES["Gaussian"](jnp.sum((abs(x - y) - 0.2) ** 2)) / 2
+
+    x, z = cloud()
+    x[[10, 20]] = [[0.3, 0.4], [0.5, 0.6]]
+    offsets = x.astype(float)[:, None] - x
+    weights = 1e-3 * np.exp(-(offsets**2).sum(2)) + np.exp(-((abs(offsets) - 0.2) ** 2).sum(2) / 1e-8) / 2
+    found = N * jg.Conv(identity)(jg.LatentGraph(kernel, x, self_loops=True), z)
+    assert (np.abs(found - weights @ z) <= 1e-3 * (weights @ np.abs(z))).all()
+
+
+def is_trusted(weight):
+    x = cloud()[0][:128]
+    return not (weight_code.may_jump(weight, x, x) or jax.jit(lambda x: weight_code.is_steep(weight, x, x))(x))
+
+
+@pytest.mark.usefixtures("float32")
+@pytest.mark.parametrize("spike", SPIKES)
+def test_the_code_shows_a_spike(spike):
+    assert not is_trusted(lambda x, y: cauchy(x, y) + SPIKES[spike](jnp.sum((x - y - 0.2) ** 2)))
+
+
+@pytest.mark.usefixtures("float32")
+@pytest.mark.parametrize(
+    "weight",
+    [
+        jg.GaussianKernel(0.15),
+        lambda x, y: jnp.exp(-(jnp.linalg.norm(1e6 * x - 1e6 * y) ** 2.0) / 1e12),
+        lambda x, y: jnp.exp(jax.nn.leaky_relu(x[0] - y[1]) + 10 * x @ y),
+        lambda x, y: jnp.clip(1e-3 * jax.nn.softplus(x @ y) / (1 + jnp.sum((x - y) ** 2)), 0, 1),
+        lambda x, y: jnp.array([[0.5, 0.1], [0.1, 0.7]])[(2 * x[0]).astype(int), (2 * y[0]).astype(int)],
+    ],
+)
+def test_ordinary_weights_show_none(weight):
+    assert is_trusted(weight)
 
 
 def cauchy(x, y):
