@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.typing import ArrayLike
@@ -119,13 +120,23 @@ def with_late_derivative(value: Array, function: Callable[..., Array], *argument
     return value if is_concrete(value) else _late.bind(value, *leaves, function=of_leaves)
 
 
+def jvp_in_moving(function: Callable[[PyTree], PyTree], inputs: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
+    """`jax.jvp` in the leaves that have a tangent. A tangent of zeros would turn an infinite slope into NaN."""
+    leaves, structure = jax.tree.flatten(inputs)
+    moving = {
+        k: t for k, t in enumerate(structure.flatten_up_to(tangents)) if not isinstance(t, SymbolicZero | ad.Zero)
+    }
+
+    def of_moving(values: dict[int, Array]) -> PyTree:
+        return function(jax.tree.unflatten(structure, [values.get(k, leaf) for k, leaf in enumerate(leaves)]))
+
+    return jax.jvp(of_moving, ({k: leaves[k] for k in moving},), (moving,))  # type: ignore[no-any-return]
+
+
 def _late_jvp(primals: Any, tangents: Any, *, function: Callable[..., Array]) -> tuple[Array, Any]:
-    moving = {index: tangent for index, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
-
-    def of_moving(moved: dict[int, Array]) -> Array:
-        return function(*(moved.get(index, primal) for index, primal in enumerate(primals)))
-
-    tangent = jax.jvp(of_moving, [{k: primals[k] for k in moving}], [moving])[1] if 0 in moving else tangents[0]
+    tangent = tangents[0]
+    if not isinstance(tangent, ad.Zero):
+        _, tangent = jvp_in_moving(lambda inputs: function(*inputs), list(primals), list(tangents))
     return _late.bind(*primals, function=function), tangent
 
 

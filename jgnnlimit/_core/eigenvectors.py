@@ -14,10 +14,8 @@ from typing import Any, NamedTuple, NoReturn
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 
-from jgnnlimit._numerics import divide
+from jgnnlimit._numerics import divide, with_late_derivative
 from jgnnlimit._reductions.edges import Edges
 
 MOST_STEPS = 1000
@@ -60,7 +58,8 @@ def leading(operator: Operator, k: int, converged: int) -> tuple[Array, Array]:
 
     Only the first k have a derivative, which is NaN unless their eigenvalues are simple.
     """
-    operator = jax.tree.map(_not_differentiated.bind, operator)
+    # Differentiating a `scan` erases the custom rule below. A second derivative would then go through the iteration.
+    operator = jax.tree.map(lambda leaf: with_late_derivative(leaf, _refuse), operator)
     size, is_node = len(operator.scale), operator.scale[:, 0] != 0
     if k > size:
         raise ValueError(f"k = {k} is above the number of eigenvectors, as there are only {size} nodes or blocks")
@@ -169,12 +168,3 @@ def _perturbed(k: int, converged: int, primals: Any, tangents: Any) -> tuple[Any
 
 def _refuse(*_: object) -> NoReturn:
     raise ValueError("eigenvectors have no second derivative inside a scan or a map; write that loop in Python")
-
-
-# Differentiating a `scan` erases the custom rules in its body. A second derivative would then go through the iteration.
-_not_differentiated = Primitive("not_differentiated")
-_not_differentiated.def_impl(lambda value: value)
-_not_differentiated.def_abstract_eval(lambda value: value)
-mlir.register_lowering(_not_differentiated, lambda context, value: [value])
-batching.defvectorized(_not_differentiated)
-ad.primitive_jvps[_not_differentiated] = _refuse

@@ -25,7 +25,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.scipy.linalg import block_diag, solve_triangular
 from jax.tree_util import Partial
 
-from jgnnlimit._numerics import divide, unless_differentiated, with_derivative_of
+from jgnnlimit._numerics import divide, jvp_in_moving, unless_differentiated, with_derivative_of
 from jgnnlimit._pytree import PyTree
 from jgnnlimit._reductions import weight_code
 from jgnnlimit._reductions.repair import largest_in_batch
@@ -101,7 +101,7 @@ def _sums_jvp(settings: Settings, inputs: tuple[Matrix, Array], tangents: Any) -
         own = _own_terms(matrix, terms, rows) if settings.skip_self else 0
         return (_product(matrix._replace(targets=take(matrix.targets, rows)), skeleton, terms)[0] - own).T
 
-    _, slopes = _jvp(lambda both: _only_if(~doubted.all(), trusted, *both), inputs, tangents)
+    _, slopes = jvp_in_moving(lambda both: _only_if(~doubted.all(), trusted, *both), inputs, tangents)
     return (values, doubted), (slopes, np.zeros(doubted.shape, jax.dtypes.float0))
 
 
@@ -149,7 +149,7 @@ def _checked(
         return (first + second) / 2, first - second, in_group.mean(0) - _group_sums(matrix)
 
     def attempt() -> tuple[Array, Array]:
-        results, slopes = (compare(matrix), None) if direction is None else _jvp(compare, matrix, direction)
+        results, slopes = (compare(matrix), None) if direction is None else jvp_in_moving(compare, matrix, direction)
         mean, difference, in_group = results
         own = _own_terms(matrix, terms, jnp.arange(count)) if settings.skip_self else 0
         typical = mean[-1] / count  # A row's mean weight is the unit of its errors.
@@ -323,17 +323,6 @@ def _own_terms(matrix: Matrix, terms: Array, rows: Array) -> Array:
 
 def _only_if(condition: Array, function: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
     return unless_skipped(~largest_in_batch(condition), function, *arguments)
-
-
-def _jvp(function: Callable[[PyTree], PyTree], inputs: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
-    """`jax.jvp` in the leaves that have a tangent. A tangent of zeros would turn an infinite slope into NaN."""
-    leaves, structure = jax.tree.flatten(inputs)
-    moving = {k: leaf for k, leaf in enumerate(jax.tree.leaves(tangents)) if not isinstance(leaf, SymbolicZero)}
-
-    def of_moving(values: dict[int, Array]) -> PyTree:
-        return function(jax.tree.unflatten(structure, [values.get(k, leaf) for k, leaf in enumerate(leaves)]))
-
-    return jax.jvp(of_moving, ({k: leaves[k] for k in moving},), (moving,))  # type: ignore[no-any-return]
 
 
 def _is_differentiated(tree: PyTree) -> Array:

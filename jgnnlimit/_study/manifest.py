@@ -79,13 +79,16 @@ def describe(
     return {"setup": setup, "fingerprints": fingerprints, "facts": facts}
 
 
-@jax.jit
 def _at_many_nodes(program: Program, model: RandomGraphModel, key: Array) -> list[Array]:
     """The signal and the kernel at enough nodes to meet the rare ones, which a small graph lacks."""
+    x, noise, kernel = _many_nodes(model, key)
+    return program.run(program.outputs[:1], {LATENTS: x, NOISE: noise}, aggregate=None) + kernel  # type: ignore[arg-type,no-any-return]
+
+
+@jax.jit  # It does not take the program, so that all networks on one model share its code.
+def _many_nodes(model: RandomGraphModel, key: Array) -> tuple[Array, Array | None, list[Array]]:
     x, noise = model.draw_nodes(key, _MANY_NODES)
-    signal = program.run(program.outputs[:1], {LATENTS: x, NOISE: noise}, aggregate=None)  # type: ignore[arg-type]
-    kernel = [] if isinstance(model, PointCloud) else [jax.vmap(model.kernel)(x, y) for y in (x, x[::-1])]
-    return signal + kernel
+    return x, noise, [] if isinstance(model, PointCloud) else [jax.vmap(model.kernel)(x, y) for y in (x, x[::-1])]
 
 
 def _arrays(tree: PyTree) -> list[np.ndarray]:
