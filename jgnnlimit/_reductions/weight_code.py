@@ -1,9 +1,10 @@
 """What the traced code of a weight tells, and no sample of its values can.
 
-A spike on a handful of pairs escapes any sample. But it has to be written down somehow: with a jump, with a pole, or
-with a function that is flat on the sample, such as exp(-u) or max(1 - u, 0), and is fed with something steep. Jumps
-show in the code, and poles in the range of a denominator. To see a steep argument, each such function is made to leak:
-a small share of its argument is added to its result. That changes an ordinary weight little, and a spike's by far.
+A spike on a handful of pairs escapes any sample. But it has to be written down somehow: with a jump, a pole, a high
+power, or a function that is flat on the sample, such as exp(-u) or max(1 - u, 0), and is fed with something steep.
+Jumps and powers show in the code, and poles in the range of a denominator. To see a steep argument, each such function
+is made to leak: a small share of its argument is added to its result. That changes an ordinary weight little, and a
+spike's by far.
 """
 
 from collections.abc import Callable
@@ -11,25 +12,47 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.extend.core import JaxprEqn, Literal
+from jax.extend.core import JaxprEqn
 
 from jgnnlimit._jaxpr import REARRANGEMENTS, evaluate, interpret
 from jgnnlimit._pytree import PyTree
 from jgnnlimit._reductions.tiles import take
 
 _NEVER_FLAT = REARRANGEMENTS.union(
-    """abs add add_any and convert_element_type div dot_general integer_pow log log1p mul neg not or pad reduce_prod
-    reduce_sum rsqrt sqrt square stop_gradient sub xor""".split()  # noqa: SIM905
+    """acos acosh add add_any and asin asinh atanh convert_element_type cos cosh cumsum div dot_general integer_pow log
+    log1p mul neg not or pad reduce_prod reduce_sum rsqrt sin sinh sqrt square stop_gradient sub xor""".split()  # noqa: SIM905
 )
-_MAY_BE_FLAT = {"atan", "cos", "erf", "erfc", "exp", "exp2", "expm1", "logistic", "max", "min", "pow", "sin", "tanh"}
+_FLAT_TAILS = {"atan", "erf", "erfc", "exp", "exp2", "expm1", "logistic", "tanh"}
+_MAY_BE_FLAT = _FLAT_TAILS | {"abs", "max", "min", "pow"}
+_COMPARISONS = {"ge", "gt", "le", "lt"}
+_KEEP_ROOT = _COMPARISONS | {"broadcast_in_dim", "convert_element_type", "expm1", "max", "min", "mul", "select_n"}
+_TAIL = 16  # From this argument on, a tail is lost in the rounding of float32.
 _STEEPEST = 4096  # A Gaussian as steep as this has too high a rank anyway, unless it is in one dimension.
 _LARGEST_TABLE = 1024  # A sample reaches every row and column of a table with so many entries.
 
 
 class _Value(NamedTuple):
     array: Any
-    sides: frozenset[int] = frozenset()  # 0 if it reads the target, and 1 if it reads the source.
+    sides: frozenset[int]  # 0 if it reads the target, and 1 if it reads the source.
+    root: object  # Values share this token if they reach 0 together, as u and 0.2 u do. It is None for the constant 0.
+
+
+def _constant(array: Any) -> _Value:
+    is_zero = not (isinstance(array, Array) or np.nan_to_num(array).any())  # A NaN that marks bad input counts as 0.
+    return _Value(array, frozenset(), None if is_zero else object())
+
+
+def _roots(values: list[_Value]) -> set[object]:
+    return {each.root for each in values} - {None}
+
+
+def _root(name: str, inputs: list[_Value]) -> object:
+    """The root of the result of this primitive. A factor that reads at most one node does not change it."""
+    inputs = [each for each in inputs if name != "mul" or len(each.sides) == 2]
+    roots = _roots(inputs)
+    return next(iter(roots), None) if inputs and name in _KEEP_ROOT and len(roots) <= 1 else object()
 
 
 def _follow(weight: Callable[..., PyTree], pair: PyTree, on_pair: Callable[..., Any]) -> list[Any]:
@@ -38,12 +61,13 @@ def _follow(weight: Callable[..., PyTree], pair: PyTree, on_pair: Callable[..., 
     def apply(equation: JaxprEqn, inputs: list[Any]) -> list[_Value]:
         if equation.primitive.name == "custom_jvp_call":
             return interpret(equation.params["call_jaxpr"], inputs, apply)
-        inputs = [each if isinstance(each, _Value) else _Value(each) for each in inputs]
+        inputs = [each if isinstance(each, _Value) else _constant(each) for each in inputs]
         sides = frozenset().union(*(each.sides for each in inputs))
         results = evaluate(equation, [each.array for each in inputs])
-        return [_Value(on_pair(equation, inputs, result) if len(sides) == 2 else result, sides) for result in results]
+        results = [on_pair(equation, inputs, result) if len(sides) == 2 else result for result in results]
+        return [_Value(result, sides, _root(equation.primitive.name, inputs)) for result in results]
 
-    nodes = [_Value(leaf, frozenset({side})) for side in range(2) for leaf in jax.tree.leaves(pair[side])]
+    nodes = [_Value(leaf, frozenset({side}), object()) for side in range(2) for leaf in jax.tree.leaves(pair[side])]
     closed = jax.make_jaxpr(lambda *pair: weight(*pair))(*pair)
     return [each.array if isinstance(each, _Value) else each for each in interpret(closed, nodes, apply)]
 
@@ -53,13 +77,14 @@ def may_jump(weight: Callable[..., PyTree], targets: PyTree, sources: PyTree) ->
     signs, jumps = [], []
 
     def note(equation: JaxprEqn, inputs: list[_Value], result: Any) -> Any:
-        name, (first, *others), last = equation.primitive.name, [each.array for each in inputs], equation.invars[-1]
-        tested = [value for sign, value in signs if any(sign is each.array for each in inputs)]
-        if name in ("ge", "gt", "le", "lt") and isinstance(last, Literal) and last.val == 0:
-            signs.append((result, first))
+        name, (first, *others) = equation.primitive.name, [each.array for each in inputs]
+        if name in _COMPARISONS and inputs[1].root is None:
+            signs.append(result)
             is_continuous = True
-        elif tested:  # The sign of u may only choose between u and something else, as in a leaky ReLU.
-            is_continuous = name == "select_n" and any(case is tested[0] for case in others)
+        elif any(sign is each.array for sign in signs for each in inputs):
+            # The sign of u may only choose among values that are 0 where u is, as in a leaky ReLU, or wrap an index.
+            is_index = name == "select_n" and not _is_float(result) and inputs[1].root is inputs[0].root
+            is_continuous = is_index or (name == "select_n" and len(_roots(inputs)) == 1)
         elif name in ("eq", "ne"):  # A test for NaN compares a value with itself.
             is_continuous = first is others[0] or jnp.issubdtype(jnp.result_type(first), bool)
         elif name in ("gather", "dynamic_slice"):
@@ -67,7 +92,7 @@ def may_jump(weight: Callable[..., PyTree], targets: PyTree, sources: PyTree) ->
         else:
             is_rounding = _is_float(first) and not _is_float(result)
             is_continuous = name in (*_NEVER_FLAT, *_MAY_BE_FLAT, "select_n") and not is_rounding
-        jumps.append(not is_continuous)
+        jumps.append(not is_continuous or jnp.iscomplexobj(result))  # Only real values are followed.
         return result
 
     jax.eval_shape(lambda pair: _follow(weight, take(pair, 0), note), (targets, sources))
@@ -77,30 +102,36 @@ def may_jump(weight: Callable[..., PyTree], targets: PyTree, sources: PyTree) ->
 def is_steep(weight: Callable[..., Array], targets: PyTree, sources: PyTree) -> Array:
     """Whether the weight, as these targets and sources show it, could rise to a spike between other ones."""
 
-    def on_one(*pair: PyTree) -> tuple[Array, list[Array]]:
-        leaks, denominators = [], []
+    def on_one(*pair: PyTree) -> tuple[Array, list[Array], list[Any]]:
+        leaks, denominators, powers = [], [], []
 
         def leak(equation: JaxprEqn, inputs: list[_Value], result: Any) -> Any:
             name, divisor = equation.primitive.name, inputs[equation.primitive.name == "div"]
             if name in ("div", "integer_pow", "pow", "rsqrt") and len(divisor.sides) == 2:
-                power = inputs[1].array if name == "pow" else equation.params.get("y", -1)
-                denominators.append(jnp.where(power < 0, jnp.abs(divisor.array), 1))
+                powers.append(inputs[1].array if name == "pow" else equation.params.get("y", -1))
+                denominators.append(jnp.where(powers[-1] < 0, jnp.abs(divisor.array), 1))
             is_kink = name == "select_n" and len(inputs[0].sides) == 2
             if not ((is_kink or name in _MAY_BE_FLAT) and _is_float(result)):
                 return result
-            leaks.append(sum(jnp.abs(each.array) for each in inputs if len(each.sides) == 2 and _is_float(each.array)))
+            arguments = inputs[1:] if name == "pow" else inputs  # A power can be flat only in its exponent.
+            size = sum(jnp.abs(each.array) for each in arguments if len(each.sides) == 2 and _is_float(each.array))
+            leaks.append(jnp.maximum(size - _TAIL, 0) if name in _FLAT_TAILS else size)
             # Each leak has another size, so that those of two terms do not cancel.
             return result + leaks[-1] * (0.5 + 1 / len(leaks)) / _STEEPEST
 
-        return _follow(weight, pair, leak)[0], denominators
+        return _follow(weight, pair, leak)[0], denominators, powers
 
     def on_all(function: Callable[..., PyTree]) -> Any:
         return jax.vmap(jax.vmap(function, (None, 0)), (0, None))(targets, sources)
 
-    weights, (leaky, denominators) = on_all(weight), on_all(on_one)
+    weights, (leaky, denominators, powers) = on_all(weight), on_all(on_one)
     largest = weights.max(1, keepdims=True)  # A target that is far from all others is held to the others' weights.
     checks = [jnp.abs(leaky - weights) <= jnp.maximum(largest, jnp.median(largest))]
-    checks += [values <= _STEEPEST * values.min((0, 1)) for values in denominators]
+    checks += [jnp.abs(power) <= _STEEPEST for power in powers]
+    for values in denominators:
+        # A wide range is no sign of a pole if all rows and columns reach the same floor, as those of 1 + exp(u) do.
+        ratios = values / values.min((0, 1))
+        checks.append((ratios <= _STEEPEST).all() | (jnp.vstack([ratios.min(0), ratios.min(1)]) <= 4).all())
     return ~jnp.stack([check.all() for check in checks]).all()
 
 
