@@ -2,11 +2,12 @@
 
 A spike on a handful of pairs escapes any sample. But it has to be written down somehow: with a jump, a pole, a high
 power, or a function that is flat on the sample, such as exp(-u) or max(1 - u, 0), and is fed with something steep.
-Jumps and powers show in the code, and poles in the range of a denominator. To see a steep argument, each such function
-is made to leak: a small share of its argument is added to its result. That changes an ordinary weight little, and a
-spike's by far.
+Jumps and powers show in the code, and poles in the range of a denominator, on the sample and at distance 0. To see a
+steep argument, each such function is made to leak: a small share of its argument is added to its result. That changes
+an ordinary weight little, and a spike's by far.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -102,37 +103,72 @@ def may_jump(weight: Callable[..., PyTree], targets: PyTree, sources: PyTree) ->
 def is_steep(weight: Callable[..., Array], targets: PyTree, sources: PyTree) -> Array:
     """Whether the weight, as these targets and sources show it, could rise to a spike between other ones."""
 
-    def on_one(*pair: PyTree) -> tuple[Array, list[Array], list[Any]]:
-        leaks, denominators, powers = [], [], []
-
-        def leak(equation: JaxprEqn, inputs: list[_Value], result: Any) -> Any:
-            name, divisor = equation.primitive.name, inputs[equation.primitive.name == "div"]
-            if name in ("div", "integer_pow", "pow", "rsqrt") and len(divisor.sides) == 2:
-                powers.append(inputs[1].array if name == "pow" else equation.params.get("y", -1))
-                denominators.append(jnp.where(powers[-1] < 0, jnp.abs(divisor.array), 1))
-            is_kink = name == "select_n" and len(inputs[0].sides) == 2
-            if not ((is_kink or name in _MAY_BE_FLAT) and _is_float(result)):
-                return result
-            arguments = inputs[1:] if name == "pow" else inputs  # A power can be flat only in its exponent.
-            size = sum(jnp.abs(each.array) for each in arguments if len(each.sides) == 2 and _is_float(each.array))
-            leaks.append(jnp.maximum(size - _TAIL, 0) if name in _FLAT_TAILS else size)
-            # Each leak has another size, so that those of two terms do not cancel.
-            return result + leaks[-1] * (0.5 + 1 / len(leaks)) / _STEEPEST
-
-        return _follow(weight, pair, leak)[0], denominators, powers
-
     def on_all(function: Callable[..., PyTree]) -> Any:
         return jax.vmap(jax.vmap(function, (None, 0)), (0, None))(targets, sources)
 
-    weights, (leaky, denominators, powers) = on_all(weight), on_all(on_one)
+    weights = on_all(weight)
+    leaky, powers = on_all(lambda *pair: _with_powers(weight, pair, _leaking()))
+    _, at_contact = on_all(lambda *pair: _with_powers(weight, pair, _at_contact()))
     largest = weights.max(1, keepdims=True)  # A target that is far from all others is held to the others' weights.
     checks = [jnp.abs(leaky - weights) <= jnp.maximum(largest, jnp.median(largest))]
-    checks += [jnp.abs(power) <= _STEEPEST for power in powers]
-    for values in denominators:
+    for (values, exponent), (closest, _) in zip(powers, at_contact, strict=True):
+        least = values.min((0, 1))
         # A wide range is no sign of a pole if all rows and columns reach the same floor, as those of 1 + exp(u) do.
-        ratios = values / values.min((0, 1))
-        checks.append((ratios <= _STEEPEST).all() | (jnp.vstack([ratios.min(0), ratios.min(1)]) <= 4).all())
+        has_floor = (jnp.vstack([values.min(0), values.min(1)]) / least <= 4).all()
+        checks += [has_floor | (values / least <= _STEEPEST), (closest / least) ** exponent <= _STEEPEST]
+        checks.append(jnp.abs(exponent) <= _STEEPEST)
     return ~jnp.stack([check.all() for check in checks]).all()
+
+
+def _with_powers(weight: Callable[..., Array], pair: PyTree, change: Callable[..., Any]) -> tuple[Array, list[Any]]:
+    """The changed weight, and each power's denominator (or 1) and exponent. A division is the power -1."""
+    powers = []
+
+    def note(equation: JaxprEqn, inputs: list[_Value], result: Any) -> Any:
+        name, base = equation.primitive.name, inputs[equation.primitive.name == "div"]
+        if name in ("div", "integer_pow", "pow", "rsqrt") and len(base.sides) == 2:
+            exponent = inputs[1].array if name == "pow" else equation.params.get("y", -0.5 if name == "rsqrt" else -1.0)
+            powers.append(jnp.broadcast_arrays(jnp.where(exponent < 0, jnp.abs(base.array), 1), exponent))
+        return change(equation, inputs, result)
+
+    return _follow(weight, pair, note)[0], powers
+
+
+def _leaking() -> Callable[..., Any]:
+    """A change that adds a small share of its argument to each function that may be flat."""
+    count = itertools.count(1)
+
+    def change(equation: JaxprEqn, inputs: list[_Value], result: Any) -> Any:
+        name = equation.primitive.name
+        is_kink = name == "select_n" and len(inputs[0].sides) == 2
+        if not ((is_kink or name in _MAY_BE_FLAT) and _is_float(result)):
+            return result
+        arguments = inputs[1:] if name == "pow" else inputs  # A power can be flat only in its exponent.
+        size = sum(jnp.abs(each.array) for each in arguments if len(each.sides) == 2 and _is_float(each.array))
+        leak = jnp.maximum(size - _TAIL, 0) if name in _FLAT_TAILS else size
+        # Each leak has another share, so that those of two terms do not cancel.
+        return result + leak * (0.5 + 1 / next(count)) / _STEEPEST
+
+    return change
+
+
+def _at_contact() -> Callable[..., Any]:
+    """A change that sets distances to 0, which no sampled pair comes close to in many dimensions.
+
+    A distance starts as a square or an absolute value. Later ones, as in (1 + |x - y|²)², are left alone.
+    """
+    reached: list[Any] = []
+
+    def change(equation: JaxprEqn, inputs: list[_Value], result: Any) -> Any:
+        name = equation.primitive.name
+        is_square = inputs[0] is inputs[-1] if name in ("dot_general", "mul") else equation.params.get("y") == 2
+        if any(value is each.array for value in reached for each in inputs):
+            reached.append(result)
+        elif is_square or name in ("abs", "square"):
+            reached.append(result := jnp.zeros_like(result))
+        return result
+
+    return change
 
 
 def attributes(weight: Callable[..., Array], targets: PyTree, sources: PyTree, side: int) -> list[Array]:

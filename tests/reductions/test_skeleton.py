@@ -126,8 +126,8 @@ def test_a_spike_on_one_pair_is_in_the_sum():
     assert (np.abs(found - weights @ z) <= 1e-3 * (weights @ np.abs(z))).all()
 
 
-def is_trusted(weight):
-    x = cloud()[0][:128]
+def is_trusted(weight, dim=2):
+    x = cloud()[0].reshape(-1, dim)[:128]
     return not (weight_code.may_jump(weight, x, x) or jax.jit(lambda x: weight_code.is_steep(weight, x, x))(x))
 
 
@@ -135,6 +135,13 @@ def is_trusted(weight):
 @pytest.mark.parametrize("spike", SPIKES)
 def test_the_code_shows_a_spike(spike):
     assert not is_trusted(lambda x, y: cauchy(x, y) + SPIKES[spike](jnp.sum((x - y - 0.2) ** 2)))
+
+
+@pytest.mark.usefixtures("float32")
+@pytest.mark.parametrize("distance", [lambda v: jnp.sum(v**2), lambda v: v @ v, lambda v: abs(v).sum()])
+def test_the_code_shows_a_pole_in_many_dimensions(distance):
+    assert not is_trusted(lambda x, y: 1 + 1 / (1 + 1e8 * distance(x - y - 0.2)), dim=6)
+    assert is_trusted(lambda x, y: 1 / (1 + distance(x - y - 0.2)) ** 2, dim=6)
 
 
 @pytest.mark.usefixtures("float32")
