@@ -2,7 +2,6 @@
 
 import os
 import sys
-import threading
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,7 +12,7 @@ import tyro
 from rich.console import Console
 
 import jgnnlimit
-from jgnnlimit._cli.study import WORKER, study
+from jgnnlimit._cli.study import study
 from jgnnlimit._cli.train import train
 
 _DESCRIPTION = (
@@ -36,7 +35,7 @@ def _speed_up_compilation() -> None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command and return its exit status. Without `arguments`, it reads those of the process."""
-    own_process = arguments is None
+    own_process, status = arguments is None, 1
     arguments = sys.argv[1:] if arguments is None else arguments
     if list(arguments) == ["--version"]:
         print("jgnnlimit", jgnnlimit.__version__)
@@ -47,17 +46,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         tyro.extras.subcommand_cli_from_dict(
             commands, prog="jgnnlimit", description=_DESCRIPTION, args=arguments or ["--help"]
         )
-    except Exception as error:
-        if isinstance(error, _EXPECTED):
-            print(f"jgnnlimit: {(str(error) or repr(error)).splitlines()[0]}", file=sys.stderr, flush=True)
-        else:
-            traceback.print_exc()
-        if own_process and any(thread.name.startswith(WORKER) for thread in threading.enumerate()):
-            sys.stdout.flush()
-            os._exit(1)  # Studies run two at a time, and Python would wait for the other, which may take hours.
-        return 1
+        return 0
+    except _EXPECTED as error:
+        print(f"jgnnlimit: {(str(error) or repr(error)).splitlines()[0]}", file=sys.stderr, flush=True)
+    except Exception:
+        traceback.print_exc()
     except KeyboardInterrupt:
-        Console(stderr=True).show_cursor()  # A progress bar hides the cursor, and redirects sys.stderr.
-        print("jgnnlimit: interrupted; the same command resumes", file=sys.__stderr__, flush=True)
-        os._exit(130)  # Threads would keep computing. Files are written so that a kill loses nothing.
-    return 0
+        print("jgnnlimit: interrupted; the same command resumes", file=sys.stderr, flush=True)
+        status = 130
+    if own_process:  # Python would wait for a study in another thread, which may take hours. No saved result is lost.
+        Console(stderr=True).show_cursor()  # A progress bar hides it.
+        sys.stdout.flush()
+        os._exit(status)
+    return status

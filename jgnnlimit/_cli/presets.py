@@ -1,6 +1,5 @@
 """The model, networks and task that the command works with."""
 
-from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
@@ -9,28 +8,22 @@ from flax import nnx
 from jax import Array
 
 import jgnnlimit as jg
-from jgnnlimit import _checks
 
 AggregationName = Literal["conv", "normalized", "attention", "max"]
 # Each aggregation, with the title of its panel.
 AGGREGATIONS = {"conv": "convolution", "normalized": "normalised convolution", "attention": "attention", "max": "max"}
+# The range of each flag. The square of the scale must fit in single precision.
+_RANGES = {"dim": (1, 64), "dims": (1, 64), "depth": (1, 32), "width": (1, 256), "scale": (1e-15, 1e15)}
+_RANGES |= {"seed": (0, 2**31 - 1), "size": (2, 1 << 20), "steps": (1, 10**7)}
 
 
-def check(settings: dict[str, Any], dims: Sequence[int], dims_flag: str = "--dims") -> None:
-    """Refuse flags that are out of range. `dims_flag` is the name under which the command takes `dims`."""
-    for flag, values, smallest, largest in (
-        (dims_flag, dims, 1, 64),
-        ("--depth", [settings["depth"]], 1, 32),
-        ("--width", [settings["width"]], 1, 256),
-        ("--seed", [settings["seed"]], 0, 2**31 - 1),
-    ):
+def check(**flags: Any) -> None:
+    """Refuse flags that are out of range. A flag may hold a tuple of values."""
+    for name, given in flags.items():
+        (smallest, largest), values = _RANGES[name], given if isinstance(given, tuple) else (given,)
         if not values or not all(smallest <= value <= largest for value in values):
-            raise ValueError(
-                f"{flag} must be from {smallest} to {largest}, got {' '.join(map(str, values)) or 'nothing'}"
-            )
-    _checks.positive(settings["scale"], "--scale")
-    if not 1e-15 <= settings["scale"] <= 1e15:  # Its square must fit in single precision.
-        raise ValueError(f"--scale must be from 1e-15 to 1e15, got {settings['scale']}")
+            got = " ".join(map(str, values)) or "nothing"
+            raise ValueError(f"--{name} must be from {smallest:.10g} to {largest:.10g}, got {got}")
 
 
 def signal(x: Array) -> Array:

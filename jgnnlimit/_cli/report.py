@@ -29,12 +29,8 @@ def print_slopes(results: list[Result]) -> None:
     for names, _, _, study in results:
         theory = "none" if study.theory_slope is None else f"{study.theory_slope:.2f}"
         table, largest = study.table(), study.sizes[-1]
-        figures = (
-            theory,
-            str(largest),
-            f"{table['mae'][table['n'] == largest].mean():.2e}",
-            f"{study.limit_errors[-1]:.1e}",
-        )
+        mae = table["mae"][table["n"] == largest].mean()
+        figures = theory, str(largest), f"{mae:.2e}", f"{study.limit_errors[-1]:.1e}"
         show(list(map(str, names.values())), describe_slope(study.slope, study.slope_interval), *figures)
         # A study of a `local_limit` has no MAE, so its own table follows, which ends with the notes.
         for line in study.notes if study.nodewise else str(study).splitlines():

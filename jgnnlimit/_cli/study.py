@@ -12,7 +12,6 @@ import jax
 import tyro
 
 import jgnnlimit as jg
-from jgnnlimit import _checks
 from jgnnlimit._cli import presets, report, setup_file
 from jgnnlimit._cli.presets import AggregationName
 from jgnnlimit._cli.train import trained_network
@@ -21,9 +20,6 @@ from jgnnlimit._progress import progress_bar
 from jgnnlimit._study import store
 from jgnnlimit._study.run import check_repeats, check_sizes
 from jgnnlimit._training.weights import to_host
-
-# The threads that run studies have names that start with this, by which `main` finds them.
-WORKER = "jgnnlimit study"
 
 
 class _Job(NamedTuple):
@@ -74,7 +70,7 @@ def study(
     """
     float64 = presets.set_precision(float64)
     preset_flags = {"depth": depth, "width": width, "scale": scale}
-    _checks.integer(seed, "--seed", minimum=0, maximum=2**31 - 1)
+    presets.check(seed=seed)
     chosen = [flag for flag, value in {"--weights": weights, "--setup": setup}.items() if value is not None]
     if len(chosen) > 1 or (chosen and any(value is not None for value in (aggregations, dims, *preset_flags.values()))):
         raise ValueError(
@@ -143,7 +139,7 @@ def _preset_job(
         fingerprints = {"trained weights": [float(abs(array).mean()) for array in to_host(trained).values()]}
     settings: dict[str, Any] = {name: given[name] if value is None else value for name, value in flags.items()}
     names, dims = list(presets.AGGREGATIONS) if names is None else names, (2, 3, 5) if dims is None else dims
-    presets.check(settings | {"seed": seed}, dims)
+    presets.check(dims=tuple(dims), **settings)
     if not names:
         raise ValueError("--aggregations needs at least one of " + ", ".join(presets.AGGREGATIONS))
 
@@ -166,7 +162,7 @@ def _setup_file_job(path: Path) -> _Job:
 
 def _run_all(run: Callable[[str], None], cases: list[str]) -> None:
     """Run two studies at a time, so that one computes while the other compiles."""
-    pool = ThreadPoolExecutor(2, thread_name_prefix=WORKER)
+    pool = ThreadPoolExecutor(2)
     try:
         with progress_bar(len(cases), shown=len(cases) > 1, text="all studies") as advance:
             # The last cases are the slowest, so they start first.

@@ -16,8 +16,6 @@ from jgnnlimit._study import store
 from jgnnlimit._training import weights
 
 _GRAPHS_A_STEP = 4
-_LARGEST_SIZE = 1 << 20
-_MOST_STEPS = 10**7
 
 
 def train(
@@ -56,9 +54,7 @@ def train(
     float64 = presets.set_precision(float64)
     setup: dict[str, Any] = {"command": "train", "aggregation": aggregation, "dim": dim, "size": size, "depth": depth}
     setup |= {"width": width, "scale": scale, "learning_rate": learning_rate, "penalty": penalty, "seed": seed}
-    presets.check(setup, (dim,), "--dim")
-    _checks.integer(size, "--size", minimum=2, maximum=_LARGEST_SIZE)
-    _checks.integer(steps, "--steps", minimum=1, maximum=_MOST_STEPS)
+    presets.check(dim=dim, size=size, steps=steps, depth=depth, width=width, scale=scale, seed=seed)
     _checks.positive(learning_rate, "--learning-rate")
     if not 0 <= penalty < float("inf"):
         raise ValueError(f"--penalty must be zero or positive, got {penalty}")

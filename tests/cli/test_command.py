@@ -54,14 +54,14 @@ def test_study_accepts_what_train_wrote(run):
     [
         ("study --sizes 1 8", "sizes must be at least 2"),
         ("study --dims 0", "--dims must be from 1"),
-        ("study --scale -1", "--scale must be positive"),
+        ("study --scale -1", "--scale must be from 1e-15 to 1e+15, got -1"),
         ("study --repeats 0", "--repeats must be at least 1"),
         ("study --weights nowhere", "must be a folder that `jgnnlimit train` wrote"),
-        ("train --steps 0", "--steps must be at least 1"),
+        ("train --steps 0", "--steps must be from 1 to 10000000, got 0"),
         ("study --repeats 1000000000", "--repeats must be at most"),
         ("study --scale 1e200", "--scale must be from"),
         ("train --scale 1e-200", "--scale must be from"),
-        ("train --size 1000000000", "--size must be at most"),
+        ("train --size 1000000000", "--size must be from 2 to 1048576"),
         ("train --dim 0", "--dim must be from 1"),
     ],
 )
