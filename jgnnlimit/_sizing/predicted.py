@@ -15,7 +15,7 @@ from jgnnlimit._limits.setup import Setup
 from jgnnlimit._models.models import Model
 from jgnnlimit._sizing.result import Size
 from jgnnlimit._sizing.simulation import simulated_size
-from jgnnlimit._sizing.trials import Clock, OutOfTime, Target, Trials, cannot_tell
+from jgnnlimit._sizing.trials import Clock, OutOfTime, Target, Trials
 from jgnnlimit._theory.coverage import SIMULATE, has_tails
 from jgnnlimit._theory.predict.population import solver_of
 from jgnnlimit._theory.predict.prediction import LEAST_DEGREE, NoPrediction, Prediction, predict
@@ -45,8 +45,6 @@ class Predictor:
 
     def at(self, n: int) -> tuple[float, Prediction]:
         self.advance(0, f"predicting at n = {n}")
-        if self.lim.solver.notes:
-            raise cannot_tell(self.lim)
         prediction = predict(self.lim, self.key, n, draws=self.draws, rule=self.rule, readout=self.target.readout)
         quantile = float(np.quantile(prediction.errors, 1 - self.target.rho))
         if not 0 < quantile < math.inf:

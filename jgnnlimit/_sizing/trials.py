@@ -27,12 +27,6 @@ class OutOfTime(Exception):
     """The graphs that were asked for do not fit in the time left."""
 
 
-def cannot_tell(lim: Setup) -> ValueError:
-    return ValueError(
-        " ".join(["the limit cannot tell its own error, so no size is known to come near it.", *lim.solver.notes])
-    )
-
-
 class Target(NamedTuple):
     """An error of at most `epsilon`, or else at least this `agreement`, on all but a share `rho` of graphs."""
 
@@ -155,7 +149,8 @@ class Trials:
         if finer := self._comparison.by(self.lim.solver if is_coarse else solver.refined(work)):
             self._comparison, self.errors, self.limit_error = finer, {}, 0.0
         elif math.isinf(self.limit_error):
-            raise cannot_tell(self.lim)
+            cause = "the limit cannot tell its own error, so no size is known to come near it."
+            raise ValueError(" ".join([cause, *self.lim.solver.notes]))
         elif self.limit_error >= self.target.tolerance:
             excess = f", {self.limit_error:.2g}, is not below epsilon"
             excess = excess if self.target.agreement is None else " could change more classes than the agreement allows"

@@ -205,7 +205,7 @@ def _theory_slope(lim: Setup, sizes: list[int]) -> float | None:
         return -0.5
     if isinstance(model, WholeGraphModel) or model.is_pointwise or lim.program.uses("apply"):
         return None
-    if not all(part.is_bounded() for part in (model.distribution, model.noise) if part is not None):
+    if not model.is_bounded():
         return None  # The theorems need a compact support, and the worst node is slower without one.
     slope = -0.5
     if lim.program.uses("max"):

@@ -3,7 +3,6 @@
 from jgnnlimit._distributions.base import Distribution
 from jgnnlimit._distributions.distributions import Density, PushForward
 from jgnnlimit._distributions.mixtures import Mixture, Normal
-from jgnnlimit._limits.local_limit import LocalLimit
 from jgnnlimit._limits.setup import Setup
 from jgnnlimit._models.models import Model, RandomGraphModel
 from jgnnlimit._models.point_clouds import PointCloud
@@ -16,12 +15,6 @@ def model_of(lim: Setup) -> Model:
     if not isinstance(lim, Setup):
         raise TypeError(f"lim must be the result of limit(net, model, signal), got {type(lim).__name__}")
     return lim.model
-
-
-def check_function(lim: Setup, function: str) -> None:
-    """Refuse a limit that is a law of outputs, and not a function of the latent point."""
-    if isinstance(lim, LocalLimit):
-        raise ValueError(f"{function} needs a degree that grows, and does not cover a local limit; {SIMULATE}")
 
 
 def check_random(model: object, function: str) -> RandomGraphModel:

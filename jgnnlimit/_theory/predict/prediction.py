@@ -25,8 +25,8 @@ from jgnnlimit._limits.solver import Readout, check_readout
 from jgnnlimit._models.models import RandomGraphModel
 from jgnnlimit._numerics import divide, nan_max
 from jgnnlimit._reductions.edges import Edges
-from jgnnlimit._reductions.tiles import take
-from jgnnlimit._theory.coverage import SIMULATE, check_function, check_random, model_of
+from jgnnlimit._reductions.tiles import map_tiles, take
+from jgnnlimit._theory.coverage import SIMULATE, check_random, model_of
 from jgnnlimit._theory.predict.edge_noise import edge_noise, largest_error, skew_shift
 from jgnnlimit._theory.predict.population import draw_queries, members_of, run_among, solver_of, with_queries
 
@@ -102,15 +102,13 @@ def predict_mae(
         >>> round(float(jg.theory.predict_mae(lim, jax.random.key(0), 100_000, draws=100).mean()), 2)
         0.04
     """
-    prediction = predict(lim, key, n, draws=draws, rule=rule, readout=readout)
-    if _checks.is_concrete(lim) and lim.solver.notes:
-        raise ValueError(f"the prediction would rest on a limit that is in doubt. {lim.solver.notes[0]}")
-    return prediction.check()
+    return predict(lim, key, n, draws=draws, rule=rule, readout=readout).check()
 
 
 def check_predictable(lim: Setup, readout: Readout | None) -> Limit:
     check_random(model_of(lim), "the prediction")
-    check_function(lim, "the prediction")
+    if not isinstance(lim, Limit):
+        raise ValueError(f"the prediction needs a degree that grows, and does not cover a local limit; {SIMULATE}")
     if lim.program.uses("max") or lim.program.uses("apply") or (readout and check_readout(readout) == "max"):
         raise ValueError(
             "the prediction serves layers and readouts made of means. A maximum depends only on the support of P, and "
@@ -118,7 +116,6 @@ def check_predictable(lim: Setup, readout: Readout | None) -> Limit:
         )
     if lim.program.has_eigenvectors:
         raise ValueError(f"the prediction does not cover Eigenvectors; {SIMULATE}")
-    assert isinstance(lim, Limit)
     return lim
 
 
@@ -127,9 +124,10 @@ def predict(
 ) -> Prediction:
     """Do the work of `predict_mae`, and leave it to the caller to check the result."""
     lim = check_predictable(lim, readout)
-    n, draws = _checks.integer(n, "n", minimum=2), _checks.integer(draws, "draws", minimum=1)
-    if draws > _MOST_DRAWS:
-        raise ValueError(f"draws must be at most {_MOST_DRAWS:,}, got {draws:,}")
+    n, draws = _checks.integer(n, "n", minimum=2), _checks.integer(draws, "draws", minimum=1, maximum=_MOST_DRAWS)
+    if _checks.is_concrete(lim) and lim.solver.notes:
+        notes = " ".join(lim.solver.notes)
+        raise ValueError(f"the limit cannot tell its own error, so a prediction is in doubt. {notes}")
     program, model, members = solver_of(lim).program, lim.traced_model, members_of(lim, rule)
     (key, queries_key), pooled = jax.random.split(key), readout is not None
     if lim.model.edges is not None:
@@ -191,9 +189,7 @@ def _mean(masses: Array, values: Array) -> Array:
 
 def _map_draws(error: Callable[[Array], Array], keys: Array) -> Array:
     """Return `error(key)` for each key. They are computed in batches, which bounds the memory."""
-    batch = min(len(keys), 25)
-    padded = jnp.concatenate([keys, keys[: -len(keys) % batch]])  # A shorter last batch would be compiled apart.
-    return lax.map(jax.checkpoint(error), padded, batch_size=batch)[: len(keys)]
+    return map_tiles(jax.vmap(jax.checkpoint(error)), keys, 25)  # type: ignore[no-any-return]
 
 
 @functools.partial(jax.jit, static_argnames=("draws", "pooled"))
