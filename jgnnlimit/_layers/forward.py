@@ -12,7 +12,6 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax import Array
 
 from jgnnlimit import _checks
@@ -22,7 +21,7 @@ from jgnnlimit._core.program import FEATURES, LATENTS, NOISE, Program, naming
 from jgnnlimit._core.tracing import record, trace_program
 from jgnnlimit._graphs.graphs import DenseGraph, Graph
 from jgnnlimit._graphs.on_graph import aggregate_on, explain_nan, neighbor_count, run_on_graph
-from jgnnlimit._layers.functions import check_not_training
+from jgnnlimit._layers.functions import check_not_training, modules_in
 from jgnnlimit._pytree import Function
 
 Signal = Callable[..., Array]
@@ -87,8 +86,7 @@ def trace_for_nodes(
     except (TypeError, ValueError) as error:
         _check_not_stacked(net, lambda one: _trace(one, signal, inputs, weight_dtype, count, one_node=True), error)
         raise
-    layers = [part for layer in net.layers for _, part in nnx.iter_modules(layer) if hasattr(part, "runs_user_code")]
-    if not any(layer.runs_user_code() for layer in layers):
+    if not any(hasattr(part, "runs_user_code") and part.runs_user_code() for part in modules_in(net.layers)):
         return program
     # A psi may read the target's own values, as a shift that keeps exp from overflowing. It then needs each edge.
     for psi_at_target in False, True:

@@ -63,10 +63,20 @@ def attach(function: Any, name: str) -> Any:
     return nnx.data(as_pytree(function, name))
 
 
+def outermost(tree: PyTree, kind: Any) -> list[Any]:
+    """The nodes of this kind inside a tree, without those inside them."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: node is not tree and isinstance(node, kind))
+    return [node for node in nodes if node is not tree and isinstance(node, kind)]
+
+
+def modules_in(tree: PyTree) -> list[Any]:
+    """The flax modules in a tree, at any depth."""
+    return [module for root in outermost([tree], nnx.Module) for _, module in nnx.iter_modules(root)]
+
+
 def check_not_training(tree: PyTree, name: str, remedy: str) -> None:
     """Refuse dropout and batch normalisation in training mode. `remedy` is the call that the error suggests."""
-    modules = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, nnx.Module))
-    for module in (inner for m in modules if isinstance(m, nnx.Module) for _, inner in nnx.iter_modules(m)):
+    for module in modules_in(tree):
         if isinstance(module, nnx.Dropout) and module.rate and not module.deterministic:
             raise ValueError(f"dropout makes {name} random, and a limit needs a fixed function; call {remedy} first")
         if isinstance(module, nnx.BatchNorm) and not module.use_running_average:

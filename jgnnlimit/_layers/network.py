@@ -3,7 +3,6 @@
 import itertools
 from collections.abc import Callable, Sequence
 
-import jax
 from flax import nnx
 from jax import Array
 from jaxtyping import ArrayLike, Float
@@ -15,7 +14,7 @@ from jgnnlimit._core.tracing import NoFixedSteps
 from jgnnlimit._graphs.graphs import Graph
 from jgnnlimit._graphs.on_graph import explain_nan, run_on_graph
 from jgnnlimit._layers.forward import run_on_padded, run_without_tracing, trace_for_graph
-from jgnnlimit._layers.functions import attach
+from jgnnlimit._layers.functions import attach, outermost
 
 
 class Layer(nnx.Module):
@@ -107,7 +106,7 @@ class MPGNN(nnx.Module):
         # the index in `stored` of the layer at each depth.
         self.order = tuple([id(layer) for layer in distinct].index(id(layer)) for layer in layers)
         self.stored = nnx.List([as_layer(layer, "each of layers") for layer in distinct])
-        variables = [id(v) for v in jax.tree.leaves(self, is_leaf=_is_variable) if _is_variable(v)]
+        variables = list(map(id, outermost(self, nnx.Variable)))
         if len(set(variables)) < len(variables):
             raise ValueError(
                 "one module appears in two places, and JAX would untie its weights; list the same layer object twice "
@@ -154,10 +153,6 @@ class MPGNN(nnx.Module):
         outputs = run_on_graph(program, graph, inputs, program.outputs if every_depth else program.outputs[-1:])
         explain_nan(outputs[-1], program, graph, inputs)
         return tuple(outputs)
-
-
-def _is_variable(value: object) -> bool:
-    return isinstance(value, nnx.Variable)
 
 
 def as_network(net: MPGNN | Layer) -> MPGNN:

@@ -69,6 +69,7 @@ class Call:
     required: tuple[str, ...]  # The parameters that are given by position. Those that are not passed get None.
     optional: tuple[str, ...]
     takes_data: bool = False
+    takes_keywords: bool = False
 
     @property
     def inputs(self) -> list[str]:
@@ -103,12 +104,8 @@ def signature_of(module: torch.nn.Module) -> Call:
     # A single argument that is named like no tensor is taken to be a `Data`.
     if len(required) == 1 and not takes_tensors:
         return Call({}, (), INPUTS, takes_data=True)
-    return Call({}, tuple(required), tuple(optional))
-
-
-def takes_keywords(module: torch.nn.Module) -> bool:
-    parameters = inspect.signature(module.forward).parameters.values()
-    return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+    takes_keywords = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    return Call({}, tuple(required), tuple(optional), takes_keywords=takes_keywords)
 
 
 def named_call(module: torch.nn.Module, inputs: Sequence[str]) -> Call:
@@ -124,7 +121,7 @@ def named_call(module: torch.nn.Module, inputs: Sequence[str]) -> Call:
         # The first two parameters take any input: PyG's layers, for one, take an adj_t as their edge_index.
         elif at_index and (at_index not in INPUTS or (index < 2 and at_index not in inputs)):
             call = call.passing(at_index, name)
-        elif takes_keywords(module):
+        elif call.takes_keywords:
             call = call.passing(name, name)
         else:
             raise ValueError(f"inputs holds {name!r}, but forward takes {', '.join(parameters)}")
@@ -157,6 +154,6 @@ def likely_calls(module: torch.nn.Module, has_edge_attr: bool) -> list[Call]:
     for name in usual:
         if name in call.optional and name not in call.inputs:
             call = call.passing(name, name)
-    if has_edge_attr and "edge_attr" not in call.inputs and takes_keywords(module):
+    if has_edge_attr and "edge_attr" not in call.inputs and call.takes_keywords:
         call = call.passing("edge_attr", "edge_attr")
     return [call, *(call.passing(name, name) for name in ("pos", "adj_t") if name in call.optional)]

@@ -131,7 +131,7 @@ def evaluate(
     for index in reach(program, roots, known.__contains__):
         if index not in known:
             instruction = program[index]
-            arguments = with_values(instruction.arguments, values)
+            arguments = jax.tree.map(lambda x: values[x.index] if isinstance(x, Ref) else x, instruction.arguments)
             function = arrays.__getitem__ if instruction.operation == "array" else OPERATIONS[instruction.operation]
             values[index] = as_recorded(instruction, function(*arguments))
     return [values[root] for root in roots]
@@ -140,7 +140,3 @@ def evaluate(
 def as_recorded(instruction: Instruction, value: Array) -> Array:
     """Cut the gradient of a value that the module computed under `no_grad`."""
     return jax.lax.stop_gradient(value) if instruction.frozen else value
-
-
-def with_values(arguments: tuple[Any, ...], values: Mapping[int, Any]) -> tuple[Any, ...]:
-    return jax.tree.map(lambda leaf: values[leaf.index] if isinstance(leaf, Ref) else leaf, arguments)

@@ -74,10 +74,6 @@ def parameters(net: PyTree) -> PyTree:
 
 def with_parameters(net: Net, params: PyTree) -> Net:
     """A copy of `net` whose trained arrays come from `params`, as `parameters` returns them."""
-    trained, values = iter(jax.tree.leaves(params)), list[Array]()
-    for index, leaf in enumerate(describe(net)):
-        if leaf.first < index:
-            values.append(values[leaf.first])
-        else:
-            values.append(next(trained) if leaf.trained else leaf.value)
-    return rebuild(net, values)
+    new, old = iter(jax.tree.leaves(params)), describe(net)
+    values = [next(new) if leaf.trained and leaf.first == index else leaf.value for index, leaf in enumerate(old)]
+    return rebuild(net, [values[leaf.first] for leaf in old])

@@ -19,6 +19,7 @@ from jgnnlimit._distributions.distributions import Discrete
 from jgnnlimit._distributions.mixtures import Mixture
 from jgnnlimit._files import sole_writer
 from jgnnlimit._graphs.kernels import BlockKernel
+from jgnnlimit._layers.functions import outermost
 from jgnnlimit._progress import progress_bar
 from jgnnlimit._pytree import PyTree
 from jgnnlimit._training import weights
@@ -136,14 +137,12 @@ def train(
 
 def _check_unconstrained(net: PyTree) -> None:
     """Refuse the parts of a model whose arrays a step of the optimiser would make invalid."""
-    constrained = BlockKernel | Discrete | Mixture
-    for node in jax.tree.leaves(net, is_leaf=lambda node: isinstance(node, constrained)):
-        if isinstance(node, constrained):
-            raise ValueError(
-                f"net holds a {type(node).__name__}, and training would not keep its probabilities valid, nor a block "
-                "model symmetric. Train free arrays, and build the model from them inside the loss, as in "
-                "block_model(jax.nn.sigmoid(a + a.T), jax.nn.softmax(b))"
-            )
+    if found := outermost([net], BlockKernel | Discrete | Mixture):
+        raise ValueError(
+            f"net holds a {type(found[0]).__name__}, and training would not keep its probabilities valid, nor a block "
+            "model symmetric. Train free arrays, and build the model from them inside the loss, as in "
+            "block_model(jax.nn.sigmoid(a + a.T), jax.nn.softmax(b))"
+        )
 
 
 def _failure(net: PyTree, history: np.ndarray) -> NonFiniteLoss:

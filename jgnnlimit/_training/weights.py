@@ -11,19 +11,13 @@ import numpy as np
 from flax import nnx, serialization
 
 from jgnnlimit._files import write_atomically
-from jgnnlimit._layers.functions import HIDDEN_WEIGHTS, hides_weights
+from jgnnlimit._layers.functions import HIDDEN_WEIGHTS, hides_weights, modules_in, outermost
 from jgnnlimit._layers.network import MPGNN, Layer
 from jgnnlimit._pytree import Function, PyTree
 from jgnnlimit._training.leaves import Net, describe, is_numeric, rebuild
 
 FORMAT = 3
 _DIGEST_BYTES = hashlib.sha256().digest_size
-
-
-def _outermost(tree: PyTree, kind: Any) -> list[Any]:
-    """The nodes of this kind inside a tree, without those inside them."""
-    nodes = jax.tree.leaves(tree, is_leaf=lambda node: node is not tree and isinstance(node, kind))
-    return [node for node in nodes if node is not tree and isinstance(node, kind)]
 
 
 def check_visible(net: PyTree) -> None:
@@ -35,8 +29,7 @@ def check_visible(net: PyTree) -> None:
                 f"the arrays of a {type(leaf).__name__} would be left out, as it is no pytree; convert a PyTorch "
                 "module with from_pyg, and an array with jnp.asarray"
             )
-    holders = [module for root in _outermost([net], nnx.Module) for _, module in nnx.iter_modules(root)]
-    for name, value in [*(item for module in holders for item in vars(module).items()), ("a leaf", net)]:
+    for name, value in [*(item for module in modules_in(net) for item in vars(module).items()), ("a leaf", net)]:
         parts = jax.tree.leaves(value, is_leaf=lambda node: isinstance(node, Function | nnx.Module))
         if any(hides_weights(part) for part in parts if callable(part) and not isinstance(part, nnx.Module)):
             raise ValueError(HIDDEN_WEIGHTS.format(name))
@@ -45,7 +38,7 @@ def check_visible(net: PyTree) -> None:
 def _layer_kinds(tree: PyTree) -> str:
     """The kinds of the layers in a tree, as in "Conv, Update(MaxConv)"."""
     kinds = []
-    for node in tree.layers if isinstance(tree, MPGNN) else _outermost(tree, Layer | MPGNN):
+    for node in tree.layers if isinstance(tree, MPGNN) else outermost(tree, Layer | MPGNN):
         name, inner = type(node).__name__.strip("_"), _layer_kinds(node)
         kinds.append(inner if isinstance(node, MPGNN) else f"{name}({inner})" if inner else name)
     return ", ".join(kinds)
