@@ -123,9 +123,8 @@ def with_late_derivative(value: Array, function: Callable[..., Array], *argument
 def jvp_in_moving(function: Callable[[PyTree], PyTree], inputs: PyTree, tangents: PyTree) -> tuple[PyTree, PyTree]:
     """`jax.jvp` in the leaves that have a tangent. A tangent of zeros would turn an infinite slope into NaN."""
     leaves, structure = jax.tree.flatten(inputs)
-    moving = {
-        k: t for k, t in enumerate(structure.flatten_up_to(tangents)) if not isinstance(t, SymbolicZero | ad.Zero)
-    }
+    tangents = jax.tree.leaves(tangents, is_leaf=lambda node: isinstance(node, ad.Zero))
+    moving = {k: tangent for k, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero | ad.Zero)}
 
     def of_moving(values: dict[int, Array]) -> PyTree:
         return function(jax.tree.unflatten(structure, [values.get(k, leaf) for k, leaf in enumerate(leaves)]))
