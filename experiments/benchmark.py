@@ -11,8 +11,8 @@ import resource
 import subprocess
 import sys
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
+from time import perf_counter as clock
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU.
 
@@ -25,14 +25,6 @@ from networks import KINDS, gaussian_model, identity, network, user_kernel
 
 import jgnnlimit as jg
 
-BY_PROCESSOR = False
-
-
-def clock():
-    if not BY_PROCESSOR:
-        return time.perf_counter()
-    return time.process_time() + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-
 
 def seconds(run):
     start = clock()
@@ -43,7 +35,7 @@ def seconds(run):
 def warm(*runs):
     """The median time of each after a first call. They take turns, so that a busy spell slows them alike."""
     times = []
-    while len(times) < 2 or (len(times) < 20 and np.sum(times[1:]) < 3):
+    while len(times) < 2 or (len(times) < 20 and np.sum(times[1:]) < 8):
         times.append([seconds(run) for run in runs])
     return np.median(times[1:], 0)
 
@@ -135,8 +127,8 @@ PATHS = {
     "max": ("max", jg.GaussianKernel(), 3),
     "Laplace": ("normalized", jg.LaplaceKernel(), 3),
     "user's ball": ("normalized", lambda x, y: 1.0 * (jnp.sum((x - y) ** 2) < 0.1), 3),
-    # The search for a skeleton succeeds at its largest rank, and the checks then fail.
-    "faint jump": ("normalized", lambda x, y: 1 + 0.0007 * (jnp.sum((x - y) ** 2) < 0.3), 3),
+    # The worst case: pairs are cheap, the search for a skeleton succeeds, and the checks then fail.
+    "cone": ("conv", lambda x, y: jnp.maximum(1 - jnp.sum((x - y) ** 2), 0), 2),
 }
 
 
@@ -268,23 +260,13 @@ JOBS = {
 }
 
 
-def measure(job, case, by_processor):
-    global BY_PROCESSOR
-    BY_PROCESSOR = by_processor
-    return job(case)
-
-
-def main(jobs: tuple[str, ...] = tuple(JOBS), processor_time: bool = False):
-    """Print each job's figures. "3 × tiles" means three times faster than the tiles.
-
-    Args:
-        processor_time: Add up the time of all cores, which other programs disturb less than the time on the clock.
-    """
+def main(jobs: tuple[str, ...] = tuple(JOBS)):
+    """Print each job's figures. "3 × tiles" means three times faster than the tiles."""
     for job, cases in map(JOBS.__getitem__, jobs):
         print(job.__doc__)
         for case in cases:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                print(f"    {case}:", process.submit(measure, job, case, processor_time).result(), flush=True)
+                print(f"    {case}:", process.submit(job, case).result(), flush=True)
 
 
 if __name__ == "__main__":

@@ -77,7 +77,7 @@ def errors(n):
 def main(n: int = 131_072, timed: tuple[str, ...] = KINDS):
     """
     Args:
-        n: The nodes of the large graphs. From 32,768 on, all paths are taken.
+        n: The nodes of the large graphs. From 65,536 on, all paths are taken.
         timed: The layers to time, on 16,384 nodes and on n. This needs the `peers` extra.
     """
     print(jax.devices()[0].device_kind, "with JAX", jax.__version__)

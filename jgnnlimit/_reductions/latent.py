@@ -143,7 +143,7 @@ class KernelEdges(Edges):
             return function(target[1], source[1], weight), presence.astype(weight.dtype)
 
         targets, sources = (self.targets, own), (self.sources, others)
-        if not (rank := self._largest_rank(scores, targets, sources, cost=2)):
+        if not (rank := self._largest_rank(scores, targets, sources, cost=4)):
             return super()._attend(function, own, others, messages, squares)
 
         def one_head(head: Array) -> tuple[Array, Array]:

@@ -32,7 +32,7 @@ from jgnnlimit._reductions.repair import largest_in_batch
 from jgnnlimit._reductions.tiles import length, split, take, tile_sizes, unless_skipped
 from jgnnlimit._reductions.unroll import on_all_pairs
 
-_SMALLEST_PROBLEM = 32768**2  # Below this many pairs, a skeleton saves far less time than it takes to compile.
+_SMALLEST_PROBLEM = 65536**2  # Among fewer pairs, a skeleton whose checks fail would add much to the tiles' time.
 _STEP = 32  # Pivots are found, and multiplied with, so many at a time.
 _GROUP = 272  # It is no power of two, for the reason given in `tiles`.
 _PROBES = 4  # Channels of random signs, whose errors show the root mean square of the errors in a row's entries.
@@ -63,9 +63,10 @@ class Settings(NamedTuple):
 
 def largest_rank(targets: int, sources: int, cost: int) -> int:
     """The highest rank at which a failure adds little to the tiles' time, if a pair has this relative cost, or 0."""
+    work = cost * targets * sources
     by_products = targets * (sources / 8 - _GROUP) / (2 * targets + 4 * sources)
-    by_search = cost * (targets * sources) ** 0.5 / 256
-    return max(int(min(by_products, by_search, 512)) // _STEP * _STEP, 0) * (targets * sources >= _SMALLEST_PROBLEM)
+    by_search = work**0.5 / 256
+    return max(int(min(by_products, by_search, 512)) // _STEP * _STEP, 0) if work >= _SMALLEST_PROBLEM else 0
 
 
 def sums(matrix: Matrix, terms: Array, settings: Settings) -> tuple[Array, Array]:
