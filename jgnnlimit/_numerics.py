@@ -50,7 +50,16 @@ def look_up(table: ArrayLike, *index: Array) -> Array:
 def divide(numerator: Array, denominator: Array) -> Array:
     """The quotient, or 0 with a finite gradient where the denominator is 0."""
     empty = denominator == 0
-    return jnp.where(empty, 0, numerator / jnp.where(empty, 1, denominator))
+    dtype = jnp.result_type(numerator, denominator, 1.0)
+    return jnp.where(empty, 0, _quotient(jnp.asarray(numerator, dtype), jnp.where(empty, 1, denominator).astype(dtype)))
+
+
+# JAX's own rule squares the denominator, which underflows for the total weight of a node far from all others.
+_quotient = jax.custom_jvp(lambda numerator, denominator: numerator / denominator)
+_quotient.defjvps(
+    lambda tangent, quotient, _, denominator: jnp.broadcast_to(tangent / denominator, quotient.shape),
+    lambda tangent, quotient, _, denominator: -quotient * (tangent / denominator),
+)
 
 
 def nan_max(values: Array, axis: int | None = None) -> Array:

@@ -119,3 +119,12 @@ def test_a_power_mean_far_from_its_only_messages(power):
     w = np.exp(-100 * (x - x.T) ** 2)
     expected = (w @ (x > 0.8) / w.sum(1, keepdims=True)) ** (1 / power)
     np.testing.assert_allclose(jg.PowerMean(identity, power=power)(graph, 1.0 * (x > 0.8)), expected, 1e-3, 1e-30)
+
+
+@pytest.mark.parametrize("kind", ["normalized", "attention"])
+def test_the_gradient_at_a_node_far_from_all_others(kind):
+    # The last node's total weight is about 1e-27, whose square underflows.
+    x, z = np.float32([[0], [0.01], [7.9]]), column(1, 2, 3).astype("float32")
+    gradient = jax.jit(jax.grad(lambda x: BARE[kind](jg.LatentGraph(jg.GaussianKernel(), x), z)[2, 0]))(x)
+    share = 1 / (1 + np.exp(7.89**2 - 7.9**2))
+    np.testing.assert_allclose(gradient[:2, 0], 2 * share * (1 - share) * np.array([-7.9, 7.89]), rtol=1e-3)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import identity
+from support import gaussian_model, identity
 
 import jgnnlimit as jg
 from jgnnlimit._limits.model_solver import ModelSolver
@@ -41,3 +41,16 @@ def test_an_infinite_limit_error_is_said_saved_and_drawn(tmp_path, monkeypatch):
     assert np.isinf(study.table()["limit_error"]).all() and not study.resolved.any() and len(study.notes) == 1
     assert repr(study).count("limit unknown") == 2
     assert "unresolved" in study.plot().get_legend_handles_labels()[1]
+
+
+def test_a_slow_limit_gives_its_full_value_where_the_mae_is_set(monkeypatch):
+    lim, outputs = jg.limit(jg.Conv(identity), gaussian_model(1), identity), ModelSolver.outputs
+
+    def roughly(solver, points, depths=(-1,), *, quickly=False):
+        return [values + 0.002 * quickly * np.cos(50 * points.latents) for values in outputs(solver, points, depths)]
+
+    monkeypatch.setattr(ModelSolver, "is_slow", True)
+    monkeypatch.setattr(ModelSolver, "outputs", roughly)
+    study = jg.convergence_study(lim, KEY, sizes=[50], repeats=5, refinements=0)
+    graphs = (lim.model.sample(jax.random.fold_in(jax.random.fold_in(KEY, 50), repeat), 50) for repeat in range(5))
+    np.testing.assert_allclose(study.mae[0], [jg.mae(lim, graph) for graph in graphs], atol=1e-6)

@@ -11,6 +11,7 @@ from support import identity
 
 import jgnnlimit as jg
 from jgnnlimit import theory
+from jgnnlimit._sizing import fanouts
 
 pytestmark = pytest.mark.usefixtures("float32", "quick_compilation")
 KEY, DEGREE = jax.random.key(0), 40
@@ -98,6 +99,17 @@ def test_only_the_chosen_nodes_and_the_decision_count():
     found = jg.required_fanout(MEAN, graph, marked(1)[:, :1], KEY, **options)
     assert found.fanouts == [8] and found.edges == 8 and found.agreement == pytest.approx(0.8, abs=0.01)
     assert np.isnan(found.changed[100:]).all() and found.changed[:100].mean() == pytest.approx(1 - found.agreement)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("loader", ["pyg", "dgl"])
+def test_fanouts_that_fail_their_confirmation_are_raised(loader, monkeypatch):
+    # With k of its 40 neighbours, a node hears the marked one with probability k / 40.
+    monkeypatch.setattr(fanouts, "_MARGIN", 1.5)
+    found = jg.required_fanout(
+        jg.MaxConv(identity), all_hear_the_first_nodes(), marked(1), KEY, agreement=0.6, loader=loader
+    )
+    assert 24 <= found.fanouts[0] <= np.ceil(1.4 * 24)  # 24 lies on the edge, and the fourth raise is by 40%.
 
 
 def test_no_fanout_mends_a_pooling_over_a_small_batch():
