@@ -36,7 +36,7 @@ def largest(values: Any, count: int) -> tuple[Any, Any]:
     """The largest values along the last axis, from the top down, and their indices."""
     count = min(count, values.shape[-1])
     if not isinstance(values, np.ndarray):
-        return jax.lax.top_k(values, count)
+        return jax.lax.top_k(jax.lax.optimization_barrier(values), count)  # Or XLA would sort as it compiles.
     index = np.argpartition(-values, count - 1)[..., :count]
     index = np.take_along_axis(index, np.argsort(-np.take_along_axis(values, index, -1)), -1)
     return np.take_along_axis(values, index, -1), index

@@ -208,8 +208,10 @@ def _apply_choices(edges: RawEdges, choices: Mapping[str, str]) -> tuple[np.ndar
         slots, weights = slots[~loops], weights[~loops]
 
     reverse = slots % size * size + slots // size
-    partner = np.minimum(np.searchsorted(slots, reverse), len(slots) - 1)
-    found["directed"] = int(((slots[partner] != reverse) | ~np.isclose(weights[partner], weights, atol=0)).sum())
+    order = np.argsort(reverse)  # A search is many times faster for slots that come in order.
+    partner = np.minimum(np.searchsorted(slots, reverse[order]), len(slots) - 1)
+    is_mutual = (slots[partner] == reverse[order]) & np.isclose(weights[partner], weights[order], atol=0)
+    found["directed"] = int((~is_mutual).sum())
     if choices["directed"] == "symmetrize":
         slots, weights = _merge(np.append(slots, reverse), np.tile(weights, 2), np.maximum)
 

@@ -121,7 +121,7 @@ class ModelSolver(Solver):
         errors = jax.vmap(solver._estimate)(*jax.lax.stop_gradient((values, others)))
         if others and may_jump([function.code]):  # All replicates may miss an event, or miscount it by a node.
             nodes = jnp.where(is_certain_event(values), 3, (values > 0) & (values < 1))
-            errors += nodes / solver.methods.mean.size(self.model)
+            errors += nodes * solver.methods.mean.point_mass(self.model)
         return Expectation(values, errors), worst([status, solver._findings])
 
     def coarse(self) -> "ModelSolver | None":

@@ -32,7 +32,7 @@ from jgnnlimit._numerics import (
 from jgnnlimit._pytree import PyTree, PyTreeObject
 from jgnnlimit._reductions import tiles
 from jgnnlimit._reductions.tiles import length, map_tiles, split, take
-from jgnnlimit._reductions.unroll import on_all_pairs
+from jgnnlimit._reductions.unroll import LONGEST, on_all_pairs
 
 PairFunction = Callable[[Any, Array, Array], Any]  # It takes a target's `own` row, a source's row of `others`, and w.
 # An array of more values than this is taken to hold parameters, which all pairs share.
@@ -204,7 +204,8 @@ class Edges(PyTreeObject):
         def tile(targets: PyTree, sources: PyTree, masses: Array) -> Array:
             values, presence = self._pair_values(function, targets, sources)
             mass = masses[:, None] * presence
-            return jnp.concatenate([(jnp.where(mass, values, 0) * mass).sum(1), mass.sum(0)[None]])
+            sums = _by_channel(lambda channel: (jnp.where(mass, channel, 0) * mass).sum(0), values)
+            return jnp.vstack([sums, mass.sum(0)])
 
         width = self._width(function, own, others)
         return self._reduce(tile, _total, (self.targets, own), (self.sources, others), width)
@@ -219,9 +220,13 @@ class Edges(PyTreeObject):
                 lambda *edge: (function(*edge), edge[2]), targets, sources[:2]
             )
             mass = masses[:, None] * presence
-            terms = jnp.where(mass, values, 0) * mass
-            sizes = sources[2].T @ jnp.abs(lax.stop_gradient(terms)).sum(0)
-            return jnp.vstack([terms.sum(1), sizes, _weighted(sources[3], masses, weight * presence, squares=True)])
+
+            def sum_and_sizes(channel: Array) -> tuple[Array, Array]:
+                terms = jnp.where(mass, channel, 0) * mass
+                return terms.sum(0), sources[2].T @ jnp.abs(lax.stop_gradient(terms))
+
+            sums, sizes = _by_channel(sum_and_sizes, values)
+            return jnp.vstack([sums, sizes.sum(0), _weighted(sources[3], masses, weight * presence, squares=True)])
 
         sources = self.sources, others, by_size, by_weight
         return self._reduce(tile, _total, (self.targets, own), sources, self._width(function, own, others))
@@ -232,9 +237,13 @@ class Edges(PyTreeObject):
         def tile(targets: PyTree, sources: PyTree, masses: Array) -> tuple[Array, Array, Array]:
             values, presence = self._pair_values(function, targets, sources[:2])
             mass = masses[:, None] * presence
-            # A neighbour must beat those that are none, even with a message of -inf.
-            values = jnp.where(mass, jnp.maximum(values, jnp.finfo(values.dtype).min), -jnp.inf)
-            return nan_max(values, 1), sources[2][jnp.argmax(values, 1)], mass.any(0)[None]
+
+            def best(channel: Array) -> tuple[Array, Array]:
+                # A neighbour must beat those that are none, even with a message of -inf.
+                channel = jnp.where(mass, jnp.maximum(channel, jnp.finfo(channel.dtype).min), -jnp.inf)
+                return nan_max(channel, 0), sources[2][jnp.argmax(channel, 0)]
+
+            return *_by_channel(best, values), mass.any(0)[None]
 
         def merge(parts: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             values, index, occupied = parts
@@ -274,7 +283,7 @@ class Edges(PyTreeObject):
         def tile(targets: PyTree, sources: PyTree, masses: Array) -> Array:
             values, presence = self._pair_values(function, targets, sources)
             is_neighbor = masses[:, None] * presence != 0
-            return jnp.where(is_neighbor, as_ranks(values), 0).max(1)
+            return _by_channel(lambda channel: jnp.where(is_neighbor, as_ranks(channel), 0).max(0), values)
 
         targets, sources = lax.stop_gradient(((self.targets, own), (self.sources, others)))
         return self._reduce(tile, lambda parts: parts.max(0), targets, sources, self._width(function, own, others))
@@ -401,6 +410,13 @@ class Edges(PyTreeObject):
             return jax.tree.map(lambda a: jnp.moveaxis(a, -1, 0), merge(lax.map(column, (columns, masses, skips))))
 
         return map_tiles(rows, targets, height, self.mesh, self._active_targets(targets))
+
+
+def _by_channel(reduce: Callable[[Array], PyTree], values: Array) -> PyTree:
+    """Reduce each channel of a tile. A few go one by one, as XLA does not vectorise a loop that first stacks them."""
+    if len(values) > LONGEST:
+        return jax.vmap(reduce)(values)
+    return jax.tree.map(lambda *channels: jnp.stack(channels), *map(reduce, values))
 
 
 def _weighted(messages: Array, masses: Array, weights: Array, squares: bool) -> Array:

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy import stats
 from support import FLAT, identity
 
 import jgnnlimit as jg
@@ -71,3 +72,11 @@ def test_thresholds_between_the_nodes_of_a_grid():
     assert (abs(sharp.value - places) <= 3 * sharp.error).all() and (sharp.error < 0.005).all()
     steep = lim.expect(lambda x, z: jnp.tanh(500 * (places[-2:] - x[0])))
     assert (abs(steep.value - (2 * places[-2:] - 1)) <= 3 * steep.error).all()
+
+
+@pytest.mark.usefixtures("float32")
+def test_an_event_on_blocks_with_noise_has_the_error_of_a_draw_and_not_of_a_block():
+    model = jg.block_model(np.ones((2, 2)), noise=jg.Normal(1))
+    lim = jg.limit(jg.Join([0]), model, lambda block, noise: block - 0.5 + noise)
+    found = lim.expect(lambda x, z: (z[0] > 0) == x[0].astype(bool))
+    assert abs(found.value - stats.norm.cdf(0.5)) <= found.error < 1e-3

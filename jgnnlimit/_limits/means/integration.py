@@ -1,6 +1,6 @@
 """Means in the limit: integrals over the nodes of a rule, and over draws of the noise at each node."""
 
-from typing import Self
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -17,6 +17,7 @@ from jgnnlimit._limits.means.reach import needed_order
 from jgnnlimit._limits.means.rules import (
     FEWEST_UNDER_SOFTMAX,
     MOST_NODES,
+    AllAtoms,
     GaussLegendre,
     Quadrature,
     Replicate,
@@ -129,6 +130,13 @@ class Integration(Method):
 
     def size(self, model: RandomGraphModel) -> float:
         return self.rule.count(model.distribution)
+
+    def point_mass(self, model: RandomGraphModel) -> Any:
+        """What one miscounted point adds to the probability of an event. Atoms are exact, but not their noise."""
+        if not isinstance(self.rule, AllAtoms):
+            return 1 / self.size(model)
+        draws_at_an_atom = max(self.draws / self.size(model), 2)
+        return constant(self.nodes(model).masses).max() / draws_at_an_atom if self.draws else 0
 
     def cost(self, model: RandomGraphModel, program: Program, targets: float) -> float:
         if self.size(model) > MOST_NODES:
