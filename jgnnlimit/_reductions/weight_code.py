@@ -111,24 +111,28 @@ def is_steep(weight: Callable[..., Array], targets: PyTree, sources: PyTree) -> 
     _, at_contact = on_all(lambda *pair: _with_powers(weight, pair, _at_contact()))
     largest = weights.max(1, keepdims=True)  # A target that is far from all others is held to the others' weights.
     checks = [jnp.abs(leaky - weights) <= jnp.maximum(largest, jnp.median(largest))]
-    for (values, exponent), (closest, _) in zip(powers, at_contact, strict=True):
+    for (values, exponent, is_log), (closest, *_) in zip(powers, at_contact, strict=True):
         least = values.min((0, 1))
         # A wide range is no sign of a pole if all rows and columns reach the same floor, as those of 1 + exp(u) do.
         has_floor = (jnp.vstack([values.min(0), values.min(1)]) / least <= 4).all()
-        checks += [has_floor | (values / least <= _STEEPEST), (closest / least) ** exponent <= _STEEPEST]
-        checks.append(jnp.abs(exponent) <= _STEEPEST)
+        checks.append(has_floor | is_log | (values / least <= _STEEPEST))
+        checks += [(closest / least) ** exponent <= _STEEPEST, jnp.abs(exponent) <= _STEEPEST]
     return ~jnp.stack([check.all() for check in checks]).all()
 
 
 def _with_powers(weight: Callable[..., Array], pair: PyTree, change: Callable[..., Any]) -> tuple[Array, list[Any]]:
-    """The changed weight, and each power's denominator (or 1) and exponent. A division is the power -1."""
+    """The changed weight, and each power's denominator (or 1), its exponent, and whether it is a logarithm.
+
+    A division is the power -1. So is a logarithm, as exp(-ln u) is 1 / u, though ln w may well have a wide range.
+    """
     powers = []
 
     def note(equation: JaxprEqn, inputs: list[_Value], result: Any) -> Any:
         name, base = equation.primitive.name, inputs[equation.primitive.name == "div"]
-        if name in ("div", "integer_pow", "pow", "rsqrt") and len(base.sides) == 2:
+        if name in ("div", "integer_pow", "log", "log1p", "pow", "rsqrt") and len(base.sides) == 2:
             exponent = inputs[1].array if name == "pow" else equation.params.get("y", -0.5 if name == "rsqrt" else -1.0)
-            powers.append(jnp.broadcast_arrays(jnp.where(exponent < 0, jnp.abs(base.array), 1), exponent))
+            denominator = jnp.where(exponent < 0, jnp.abs(base.array + (name == "log1p")), 1)
+            powers.append(jnp.broadcast_arrays(denominator, exponent, name.startswith("log")))
         return change(equation, inputs, result)
 
     return _follow(weight, pair, note)[0], powers

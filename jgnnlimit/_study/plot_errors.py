@@ -112,7 +112,7 @@ def _tick_label(axis: "Axis", major: bool, value: float, _position: int | None) 
 def _legend_text(curve: Curve, label: str | None) -> str:
     if curve.slope is None:
         return _literal(curve.name if label is None else label)
-    fitted = "slope not fitted" if np.isnan(curve.slope) else f"slope {curve.slope:.2f}".replace("-", "−")
+    fitted = "slope not fitted" if np.isnan(curve.slope) else f"slope {curve.slope:z.2f}".replace("-", "−")
     fitted = "exact to rounding" if curve.at_floor.all() else fitted
     return fitted if label is None else f"{_literal(label)}: {fitted}"
 

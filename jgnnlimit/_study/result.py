@@ -173,7 +173,7 @@ class Study:
             if slope > -0.05 and interval[0] > -0.15 and 0 < 4 * smallest <= self.sizes.max():
                 notes.append(
                     f"The error does not fall from {self._size_symbol} = {smallest} on: its slope there is "
-                    f"{slope:.2f}. These graphs are not approaching this limit at these sizes."
+                    f"{slope:z.2f}. These graphs are not approaching this limit at these sizes."
                 )
                 break
         if self._facts["bounded_degree"]:  # The limit itself has few neighbours, and so its own isolated nodes.
@@ -322,4 +322,4 @@ def rounding_floor(dtype: str, size: Any) -> Any:
 def describe_slope(slope: float, interval: np.ndarray) -> str:
     if np.isnan(slope):
         return "not fitted"
-    return f"{slope:.2f}" + (f" [{interval[0]:.2f}, {interval[1]:.2f}]" if np.isfinite(interval).all() else "")
+    return f"{slope:z.2f}" + (f" [{interval[0]:.2f}, {interval[1]:.2f}]" if np.isfinite(interval).all() else "")

@@ -141,6 +141,7 @@ def test_the_code_shows_a_spike(spike):
 @pytest.mark.parametrize("distance", [lambda v: jnp.sum(v**2), lambda v: v @ v, lambda v: abs(v).sum()])
 def test_the_code_shows_a_pole_in_many_dimensions(distance):
     assert not is_trusted(lambda x, y: 1 + 1 / (1 + 1e8 * distance(x - y - 0.2)), dim=6)
+    assert not is_trusted(lambda x, y: 1 + jnp.exp(-jnp.log1p(1e8 * distance(x - y - 0.2))), dim=6)
     assert is_trusted(lambda x, y: 1 / (1 + distance(x - y - 0.2)) ** 2, dim=6)
 
 
@@ -149,6 +150,7 @@ def test_the_code_shows_a_pole_in_many_dimensions(distance):
     "weight",
     [
         jg.GaussianKernel(0.15),
+        lambda x, y: jnp.exp(jnp.log(jg.GaussianKernel(0.2)(x, y)) + x @ y),
         lambda x, y: jnp.exp(-(jnp.linalg.norm(1e6 * x - 1e6 * y) ** 2.0) / 1e12),
         lambda x, y: jnp.exp(jax.nn.leaky_relu(x[0] - y[1]) + 10 * x @ y),
         lambda x, y: jnp.clip(1e-3 * jax.nn.softplus(x @ y) / (1 + jnp.sum((x - y) ** 2)), 0, 1),
