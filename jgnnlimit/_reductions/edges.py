@@ -243,7 +243,8 @@ class Edges(PyTreeObject):
                 channel = jnp.where(mass, jnp.maximum(channel, jnp.finfo(channel.dtype).min), -jnp.inf)
                 return nan_max(channel, 0), sources[2][jnp.argmax(channel, 0)]
 
-            return *_by_channel(best, values), mass.any(0)[None]
+            maxima, winners = _by_channel(best, values)
+            return maxima, winners, mass.any(0)[None]
 
         def merge(parts: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             values, index, occupied = parts
