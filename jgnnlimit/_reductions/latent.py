@@ -346,6 +346,8 @@ class ExpectedEdges(KernelEdges):
 
 def _probability(weight: Array) -> Array:
     """W within [0, 1], which a kernel may leave where no check has looked. `clip` would halve the slope at 0 and 1."""
+    # `weight_code` knows a kink by its comparison with 0. Up to 2, subtracting the excess gives exactly 1.
+    weight = jnp.minimum(weight, 2)
     excess = weight - 1
     return jnp.where(weight < 0, 0, weight) - jnp.where(excess > 0, excess, 0)
 

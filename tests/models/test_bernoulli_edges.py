@@ -10,6 +10,7 @@ from support import gaussian_model, gram, identity, make_net, numpy_net
 
 import jgnnlimit as jg
 from jgnnlimit._models.sparse_bernoulli import draw_sparse
+from jgnnlimit._reductions.latent import _probability
 
 KEY = jax.random.key(0)
 
@@ -199,3 +200,9 @@ def test_a_study_of_sparse_draws_has_the_same_limit_and_latents():
     mask, x = np.asarray(graph.to_dense().mask), np.asarray(graph.latents)
     gaps = numpy_net(["conv"], net, 1.0 * mask, mask, x) - jg.limit(net, plain, identity, resolution=-3)(x)
     np.testing.assert_allclose(study.mae[0, 1], np.abs(gaps).max(), rtol=1e-9)
+
+
+def test_a_weight_outside_the_unit_interval_is_clipped_to_a_probability():
+    weights = jnp.array([-1e30, 0, 0.3, 1, 1.7, 1e30, np.inf, np.nan])
+    np.testing.assert_array_equal(_probability(weights), np.clip(weights, 0, 1))
+    assert jax.vmap(jax.grad(_probability))(weights[:-1]).tolist() == [0, 1, 1, 1, 0, 0, 0]
