@@ -4,6 +4,7 @@ from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 # The primitives that only move the entries of their operands.
@@ -34,6 +35,10 @@ def evaluate(equation: JaxprEqn, inputs: Sequence[Any]) -> list[Any]:
     template = jax.make_jaxpr(lambda *_: [0.0] * len(equation.outvars))(*[0.0] * len(given)).jaxpr
     single = template.replace(invars=list(given), outvars=equation.outvars, eqns=[equation], effects=equation.effects)
     return jax.core.eval_jaxpr(single, [], *given.values())
+
+
+def is_float(variable: Any) -> bool:
+    return bool(jnp.issubdtype(variable.aval.dtype, jnp.floating))
 
 
 def inner_jaxprs(equation: JaxprEqn) -> list[Any]:

@@ -24,7 +24,7 @@ from jgnnlimit._core.neighborhood import trace_message
 from jgnnlimit._core.program import FEATURES, Program, Step
 from jgnnlimit._core.traced import ZERO_GUARD, Code, fitted
 from jgnnlimit._core.tracing import record, trace_program
-from jgnnlimit._jaxpr import REARRANGEMENTS, evaluate, interpret
+from jgnnlimit._jaxpr import REARRANGEMENTS, evaluate, interpret, is_float
 
 _MOVING = REARRANGEMENTS | {"dynamic_slice", "dynamic_update_slice", "gather", "pad", "select_n", "stop_gradient"}
 # Scaling all operands of these alike scales a result that is a number, and leaves a truth value or an index as it is.
@@ -88,13 +88,9 @@ def _plain(value: Any) -> Any:
     return value.plain() if isinstance(value, _Scaled) else value
 
 
-def _is_float(variable: Any) -> bool:
-    return bool(jnp.issubdtype(variable.aval.dtype, jnp.floating))
-
-
 def _as_scaled(value: Any, variable: Any) -> Any:
     """Integers and truth values stay as they are."""
-    is_plain_float = _is_float(variable) and not isinstance(value, _Scaled)
+    is_plain_float = is_float(variable) and not isinstance(value, _Scaled)
     return _scaled(jnp.asarray(value, variable.aval.dtype)) if is_plain_float else value
 
 
@@ -112,14 +108,14 @@ def _apply(equation: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
 
     numbers = list(map(_as_scaled, inputs, equation.invars))
     first, last = numbers[0], numbers[-1]
-    if name in _MOVING or (name == "convert_element_type" and _is_float(equation.outvars[0])):
+    if name in _MOVING or (name == "convert_element_type" and is_float(equation.outvars[0])):
         parts = (run(*(x[part] if isinstance(x, _Scaled) else x for x in numbers)) for part in (0, 1))
         return list(map(_Scaled, *parts)) if equation.primitive.multiple_results else [_Scaled(*parts)]
     if name in _HOMOGENEOUS:
         axes = params.get("axes", ())
         top = _exponent_of(functools.reduce(jnp.maximum, (x.rank() for x in numbers)).max(axes, keepdims=True))
         result = run(*(x.at(top) for x in numbers))
-        return [_scaled(result, top.squeeze(axes)) if _is_float(equation.outvars[0]) else result]
+        return [_scaled(result, top.squeeze(axes)) if is_float(equation.outvars[0]) else result]
     if name in ("mul", "div"):
         exponent = first.exponent + (last.exponent if name == "mul" else -last.exponent)
         return [_scaled(run(first.mantissa, last.mantissa), exponent)]

@@ -17,7 +17,7 @@ from jax import Array
 from jax.extend.core import JaxprEqn
 
 from jgnnlimit._core.traced import ZERO_GUARD, Code
-from jgnnlimit._jaxpr import evaluate, inner_jaxprs, interpret
+from jgnnlimit._jaxpr import evaluate, inner_jaxprs, interpret, is_float
 
 JUMP, KINK, SMOOTH = 0, 1, math.inf  # How many derivatives of an integral are those of the sum over fixed nodes.
 # What an operation may cause, and is taken to cause if no line finds it changing its branch.
@@ -46,8 +46,8 @@ def branches(equation: JaxprEqn) -> Iterator[str]:
         for inner in getattr(body, "jaxpr", body).eqns:
             yield from branches(inner)
     name = equation.primitive.name
-    is_float_cast = name == "convert_element_type" and _is_float(equation.outvars[0])
-    if name in _WORST and any(map(_is_float, equation.invars)) and not is_float_cast:
+    is_float_cast = name == "convert_element_type" and is_float(equation.outvars[0])
+    if name in _WORST and any(map(is_float, equation.invars)) and not is_float_cast:
         yield name
 
 
@@ -84,7 +84,7 @@ def order(code: Code, position: int, names: tuple[str, ...], varying: tuple[bool
         values = rng.uniform(-1, 1, (*aval.shape, _LINES)) * sizes
         return np.moveaxis(np.where(np.arange(_LINES) % 2, values, abs(values)), -1, 0).astype(aval.dtype)
 
-    starts, ends = ([random_point(each.aval) for each in variables if _is_float(each)] for _ in range(2))
+    starts, ends = ([random_point(each.aval) for each in variables if is_float(each)] for _ in range(2))
 
     def at(
         t: np.ndarray, starts: list[np.ndarray] = starts, ends: list[np.ndarray] = ends
@@ -112,7 +112,7 @@ def order(code: Code, position: int, names: tuple[str, ...], varying: tuple[bool
     if names != ("sqrt",):
         return found
     # A distance has a cusp where the points meet, which no random line hits, and a guard may hide it from the root.
-    flags = [flag for flag, variable in zip(varying, variables, strict=True) if _is_float(variable)]
+    flags = [flag for flag, variable in zip(varying, variables, strict=True) if is_float(variable)]
     mirrored = [-start if flag else start for start, flag in zip(starts, flags, strict=True)]
     (before, _), (_, is_zero), (after, _) = (at(np.full(_LINES, 0.5 + h), starts, mirrored) for h in (-1e-5, 0, 1e-5))
     gaps, scales = abs(after - before), (abs(before) + abs(after)).sum(1, keepdims=True)
@@ -126,7 +126,7 @@ def _along_lines(code: Code, t: Array, starts: list[Array], ends: list[Array]) -
 
     def run(t: Array, starts: list[Array], ends: list[Array]) -> tuple[Array, list[Array]]:
         floats = (start + t.astype(start.dtype) * (end - start) for start, end in zip(starts, ends, strict=True))
-        inputs = [next(floats) if _is_float(each) else _stand_in(each.aval) for each in code.jaxpr.invars]
+        inputs = [next(floats) if is_float(each) else _stand_in(each.aval) for each in code.jaxpr.invars]
         states: list[Array] = []
         outputs = interpret(code.jaxpr, inputs, functools.partial(_noting, states))
         return _joined(outputs), states
@@ -164,7 +164,3 @@ def _joined(arrays: Sequence[Any]) -> Array:
 def _stand_in(aval: Any) -> Array:
     is_key = jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)
     return jnp.broadcast_to(jax.random.key(0), aval.shape) if is_key else jnp.zeros(aval.shape, aval.dtype)
-
-
-def _is_float(variable: Any) -> bool:
-    return bool(jnp.issubdtype(variable.aval.dtype, jnp.floating))

@@ -32,7 +32,7 @@ from jgnnlimit._numerics import (
 from jgnnlimit._pytree import PyTree, PyTreeObject
 from jgnnlimit._reductions import tiles
 from jgnnlimit._reductions.tiles import length, map_tiles, split, take
-from jgnnlimit._reductions.unroll import LONGEST, on_all_pairs
+from jgnnlimit._reductions.unroll import LONGEST_VECTOR, on_all_pairs
 
 PairFunction = Callable[[Any, Array, Array], Any]  # It takes a target's `own` row, a source's row of `others`, and w.
 # An array of more values than this is taken to hold parameters, which all pairs share.
@@ -415,7 +415,7 @@ class Edges(PyTreeObject):
 
 def _by_channel(reduce: Callable[[Array], PyTree], values: Array) -> PyTree:
     """Reduce each channel of a tile. A few go one by one, as XLA does not vectorise a loop that first stacks them."""
-    if len(values) > LONGEST:
+    if len(values) > LONGEST_VECTOR:
         return jax.vmap(reduce)(values)
     return jax.tree.map(lambda *channels: jnp.stack(channels), *map(reduce, values))
 

@@ -143,6 +143,7 @@ class KernelEdges(Edges):
             return function(target[1], source[1], weight), presence.astype(weight.dtype)
 
         targets, sources = (self.targets, own), (self.sources, others)
+        # On tiles, a pair costs several times as much here as in a plain sum.
         if not (rank := self._largest_rank(scores, targets, sources, cost=4)):
             return super()._attend(function, own, others, messages, squares)
 

@@ -139,7 +139,8 @@ def _checked(
     channels = jnp.hstack([terms, jnp.abs(terms), signs.astype(terms.dtype), jnp.ones_like(terms[:, :1])])
     totals = jnp.abs(channels).sum(0)[:, None]
     shares = divide(jnp.abs(terms), totals[:width].T)
-    of_targets, of_sources = (weight_code.attributes(*matrix[:3], side) for side in range(2))
+    of_targets = weight_code.attributes(matrix.weight, matrix.targets, matrix.sources, side=0)
+    of_sources = weight_code.attributes(matrix.weight, matrix.targets, matrix.sources, side=1)
     attributes = [jnp.arange(length(matrix.targets)), *of_targets], [shares.sum(1), *of_sources]
     find = functools.partial(_find, matrix, attributes, settings)
     is_found, skeletons = lax.scan(find, matrix.is_worth_trying, jnp.arange(2))

@@ -19,7 +19,7 @@ from jgnnlimit._jaxpr import evaluate, inner_jaxprs, interpret
 from jgnnlimit._pytree import PyTree
 
 # A vector of up to this length is held as a list of scalars.
-LONGEST, _MOST_HEADS = 32, 8
+LONGEST_VECTOR, _MOST_HEADS = 32, 8
 _REDUCERS = {"reduce_sum": jnp.add, "reduce_prod": jnp.multiply}
 _ELEMENTWISE = frozenset(
     """abs add convert_element_type cos div eq exp ge gt integer_pow le log logistic lt max min mul ne neg pow select_n
@@ -45,7 +45,7 @@ def on_all_pairs(function: Callable[..., PyTree], targets: PyTree, sources: PyTr
 def _is_short(shape: tuple[int, ...]) -> bool:
     """Whether this is a short vector, or a very short one with further axes of length 1, such as a score by head."""
     size = math.prod(shape)
-    return size in shape and 0 < size <= (LONGEST if len(shape) == 1 else _MOST_HEADS)
+    return size in shape and 0 < size <= (LONGEST_VECTOR if len(shape) == 1 else _MOST_HEADS)
 
 
 def _columns(array: Any) -> list[Array]:

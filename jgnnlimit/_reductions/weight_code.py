@@ -128,7 +128,8 @@ def _with_powers(weight: Callable[..., Array], pair: PyTree, change: Callable[..
     powers = []
 
     def note(equation: JaxprEqn, inputs: list[_Value], result: Any) -> Any:
-        name, base = equation.primitive.name, inputs[equation.primitive.name == "div"]
+        name = equation.primitive.name
+        base = inputs[1] if name == "div" else inputs[0]
         if name in ("div", "integer_pow", "log", "log1p", "pow", "rsqrt") and len(base.sides) == 2:
             exponent = inputs[1].array if name == "pow" else equation.params.get("y", -0.5 if name == "rsqrt" else -1.0)
             denominator = jnp.where(exponent < 0, jnp.abs(base.array + (name == "log1p")), 1)
